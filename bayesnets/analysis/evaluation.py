@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesnets.analysis.inputs import by_name, check_count, check_level
+from bayesnets.analysis.inputs import by_name
 from bayesnets.analysis.ranked_probability import crps
 from bayesnets.analysis.reliability import ece, mce
 from bayesnets.analysis.scores import accuracy, brier, misses, nll, rmse, winkler
 from bayesnets.analysis.uniformity import regression_calibration_error
+from bayesnets.options import check_count, check_level
 from bayesnets.results.families import Samples
 from bayesnets.results.predictive import Predictive
 

@@ -3,19 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bayesnets.results.arrays import check_count, check_level
 from bayesnets.results.arviz_bridge import is_arviz
 from bayesnets.results.predictive import Predictive
-
-__all__ = [
-    "as_predictive",
-    "by_name",
-    "check_count",
-    "check_level",
-    "for_classes",
-    "for_numbers",
-    "held_out",
-]
 
 
 def as_predictive(pred: Any) -> Predictive:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from bayesnets.analysis.inputs import as_predictive, check_count
+from bayesnets.analysis.inputs import as_predictive
 from bayesnets.analysis.scores import averaged
+from bayesnets.options import check_count
 from bayesnets.results.arrays import to_numpy
 from bayesnets.results.predictive import CHUNK
 

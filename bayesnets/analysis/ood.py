@@ -13,7 +13,8 @@ from scipy import special, stats
 
 from bayesnets.analysis.conformal.ranks import TooFewRowsWarning, order_statistic, rank
 from bayesnets.analysis.decomposition import decompose
-from bayesnets.analysis.inputs import as_predictive, check_level, for_classes, for_numbers, held_out
+from bayesnets.analysis.inputs import as_predictive, for_classes, for_numbers, held_out
+from bayesnets.options import check_choice, check_level
 from bayesnets.results import files
 from bayesnets.results.arrays import to_floats
 from bayesnets.results.arviz_bridge import is_arviz
@@ -216,9 +217,7 @@ class OODDetector:
 
 def checked_score(score: str | None) -> str | None:
     """Give the name of a score, or None, and refuse anything else."""
-    if score is not None and not (isinstance(score, str) and score in SCORES):
-        raise ValueError(f"score must be one of {list(SCORES)}, not {score!r}.")
-    return score
+    return check_choice(score, "score", [*SCORES, None])
 
 
 def measure_of(pred: Predictive, score: str) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import xarray as xr
 from scipy import sparse
 
-from bayesnets.analysis.inputs import check_count, check_level, for_classes
+from bayesnets.analysis.inputs import for_classes
+from bayesnets.options import check_choice, check_count, check_level
 from bayesnets.results.predictive import Predictive
 
 Kind = Literal["top", "classwise", "positive"]
@@ -169,8 +170,7 @@ class _Event:
 
 def _binned(pred: Predictive, y: Any, bins: int, kind: Kind, binning: Binning) -> Iterator[_Event]:
     levels = np.arange(check_count(bins, "bins") + 1) / bins
-    if binning not in ("width", "mass"):
-        raise ValueError(f"binning must be 'width' or 'mass'; got {binning!r}.")
+    check_choice(binning, "binning", get_args(Binning))
     for confidence, happened in _events(pred, y, kind):
         # A probability of 0.7 that came back from its logit as 0.7000000000000001 keeps its bin.
         rounded = confidence.round(14)
@@ -179,8 +179,7 @@ def _binned(pred: Predictive, y: Any, bins: int, kind: Kind, binning: Binning) -
 
 
 def _events(pred: Predictive, y: Any, kind: Kind) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    if kind not in ("top", "classwise", "positive"):
-        raise ValueError(f"kind must be 'top', 'classwise' or 'positive'; got {kind!r}.")
+    check_choice(kind, "kind", get_args(Kind))
     if kind == "positive" and pred.classes != 2:
         raise ValueError(f"kind='positive' needs two classes, not {pred.classes}. Try 'classwise'.")
     y, probs = pred.targets(y).ravel(), pred.probs.reshape(-1, pred.classes)

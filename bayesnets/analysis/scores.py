@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bayesnets.analysis.inputs import as_predictive, check_level, for_classes, for_numbers
+from bayesnets.analysis.inputs import as_predictive, for_classes, for_numbers
+from bayesnets.options import check_level
 
 
 def nll(pred: Any, y: Any, *, pointwise: bool = False) -> Any:

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from bayesnets.analysis.inputs import check_count, for_numbers
+from bayesnets.analysis.inputs import for_numbers
+from bayesnets.options import check_count
 from bayesnets.results.families import Samples
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from bayesnets.analysis.inputs import as_predictive, check_level, held_out
+from bayesnets.analysis.inputs import as_predictive, held_out
 from bayesnets.analysis.ood import as_scores, checked_score, measure_of, measured, ood_score
+from bayesnets.options import check_level, check_positive
 from bayesnets.results import files
 from bayesnets.results.predictive import Predictive
 
@@ -136,11 +137,13 @@ class ErrorControl:
         score: str | None = None,
         tolerance: float | None = None,
     ) -> None:
+        if tolerance is not None:
+            tolerance = check_positive(tolerance, "tolerance", or_zero=True)
         self._options: dict[str, Any] = {
             "error_rate": check_level(error_rate, "error_rate"),
             "confidence": check_level(confidence, "confidence"),
             "score": checked_score(score),
-            "tolerance": _checked_tolerance(tolerance),
+            "tolerance": tolerance,
         }
         self._learned: xr.Dataset | None = None
         self._measure: dict[str, Any] = {}
@@ -246,18 +249,13 @@ def _doubt(pred: Predictive, score: Any) -> np.ndarray:
 def _losses(pred: Predictive, y: Any, tolerance: float | None) -> np.ndarray:
     """Give each row's squared error, or else whether it is wrong."""
     y, outputs = pred.targets(y), tuple(range(1, len(pred.shape)))
-    if _checked_tolerance(tolerance) is not None:
+    if tolerance is not None:
+        check_positive(tolerance, "tolerance", or_zero=True)
         pred.need_regression("A tolerance")
         return ~(np.abs(pred.mean - y) <= tolerance).all(outputs)  # no mean is a wrong one
     if pred.is_classification:
         return (pred.probs.argmax(-1) != y).any(outputs)
     return ((pred.mean - y) ** 2).sum(outputs)
-
-
-def _checked_tolerance(tolerance: Any) -> float | None:
-    if tolerance is not None and not (isinstance(tolerance, Real) and float(tolerance) >= 0):
-        raise ValueError(f"tolerance must be a number, at least 0, not {tolerance!r}.")
-    return None if tolerance is None else float(tolerance)
 
 
 def _rows_in(budget: Any, rows: int) -> int:

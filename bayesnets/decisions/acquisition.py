@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from bayesnets.analysis.decomposition import decompose
-from bayesnets.analysis.inputs import as_predictive, check_count
+from bayesnets.analysis.inputs import as_predictive
 from bayesnets.analysis.ood import ood_score
 from bayesnets.limits import check_fits
+from bayesnets.options import check_choice, check_count
 from bayesnets.results.predictive import Predictive
 
 _SCORES = {"bald": "mutual_information", "entropy": "entropy", "variance": "epistemic_variance"}
@@ -59,7 +60,7 @@ def acquire(
     (False, True)
     """
     pred, rng = as_predictive(pred), np.random.default_rng(seed)
-    check_acquisition(acquisition)
+    check_choice(acquisition, "acquisition", ACQUISITIONS)
     if check_count(count, "count") > len(pred):
         raise ValueError(f"Cannot choose {count} of {len(pred)} rows.")
     order = rng.permutation(len(pred))  # so that ties do not favour the top of a sorted table
@@ -75,13 +76,6 @@ def acquire(
     by_spread = acquisition == "entropy" and not pred.is_classification
     scores = ood_score(pred, "variance" if by_spread else _SCORES[acquisition])
     return order[np.argsort(-scores[order], kind="stable")[:count]]
-
-
-def check_acquisition(acquisition: str) -> str:
-    """Give the name of an acquisition, or refuse it."""
-    if acquisition not in ACQUISITIONS:
-        raise ValueError(f"acquisition must be one of {list(ACQUISITIONS)}, not {acquisition!r}.")
-    return acquisition
 
 
 def _batch_of_classes(pred: Predictive, count: int, rng: np.random.Generator) -> list[int]:

@@ -6,12 +6,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from bayesnets.analysis.inputs import check_count
-from bayesnets.decisions.acquisition import acquire, check_acquisition
+from bayesnets.decisions.acquisition import ACQUISITIONS, acquire
 from bayesnets.decisions.experience import Experience, positions, select
 from bayesnets.engine.inputs import Schema, count_rows
 from bayesnets.engine.seeds import Seed
 from bayesnets.infer.method import Method
+from bayesnets.options import check_choice, check_count
 from bayesnets.results.posterior import Posterior
 
 
@@ -63,7 +63,7 @@ class ActiveLearner:
     ) -> None:
         root = Seed.of(seed)
         size = count_rows(Schema.of(pool).convert(pool, torch.float32, torch.device("cpu")))
-        self._pool, self._acquisition = pool, check_acquisition(acquisition)
+        self._pool, self._acquisition = pool, check_choice(acquisition, "acquisition", ACQUISITIONS)
         self._candidates = size if candidates is None else check_count(candidates, "candidates")
         self._experience = Experience(model, method, init, root / "fit", engine, device)
         self._rng = np.random.default_rng(int(root / "ask"))

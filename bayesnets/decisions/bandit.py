@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from bayesnets.analysis.inputs import check_count
 from bayesnets.decisions.experience import Experience, positions
 from bayesnets.engine.inputs import Field, Inputs, Schema, count_rows, take_rows
 from bayesnets.engine.seeds import Seed
 from bayesnets.infer.method import Method
+from bayesnets.options import check_choice, check_count
 from bayesnets.results.posterior import Posterior
 
 _CPU = torch.device("cpu")
@@ -69,8 +69,7 @@ class Bandit:
         engine: Literal["auto", "compiled", "eager"] = "auto",
         device: torch.device | str | None = None,
     ) -> None:
-        if policy not in ("thompson", "greedy"):
-            raise ValueError(f"policy must be 'thompson' or 'greedy', not {policy!r}.")
+        check_choice(policy, "policy", ("thompson", "greedy"))
         if not isinstance(epsilon, int | float | np.floating) or not 0 <= epsilon <= 1:
             raise ValueError(f"epsilon must be a number from 0 to 1, not {epsilon!r}.")
         root = Seed.of(seed)

@@ -7,12 +7,13 @@ this. In the code, `side` is 1 for the upper tail and -1 for the lower.
 
 import math
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from scipy import special, stats
 
-from bayesnets.analysis.inputs import check_level, for_numbers
+from bayesnets.analysis.inputs import for_numbers
+from bayesnets.options import check_choice, check_level
 from bayesnets.results.families import Family, Gaussian, Parameters, Samples
 from bayesnets.results.families.continuous import StudentT
 from bayesnets.results.families.counts import CountFamily, Poisson
@@ -66,8 +67,7 @@ def _checked(pred: Any, level: float, tail: str, tool: str) -> tuple[Predictive,
             f"level is the share outside the tail, such as 0.95; got {level}. For the low end, "
             "use tail='lower'."
         )
-    if tail not in ("upper", "lower"):
-        raise ValueError(f"tail must be 'upper' or 'lower', not {tail!r}.")
+    check_choice(tail, "tail", get_args(Tail))
     share = 1 - Fraction(str(level))
     if isinstance(pred.family, Samples):
         if share * pred.draws < 1:

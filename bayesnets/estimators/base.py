@@ -26,6 +26,7 @@ from bayesnets.estimators.models import RelevanceNet
 from bayesnets.infer import Method, fit
 from bayesnets.infer.method import as_method
 from bayesnets.nn import BNN
+from bayesnets.options import check_positive
 from bayesnets.results.predictive import Predictive
 
 _CPU = torch.device("cpu")
@@ -185,8 +186,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         """Invert ``_describe_targets``."""
 
     def _check_options(self) -> None:
-        if not (isinstance(self.effort, Real) and 0 < self.effort < math.inf):
-            raise ValueError(f"effort must be a positive number, not {self.effort!r}.")
+        check_positive(self.effort, "effort")
         if self.effort != 1 and self.method != "auto":
             raise ValueError("effort scales method='auto'. Give another method its own steps.")
         is_share = isinstance(self.conformal, Real) and 0 < self.conformal < 1

@@ -13,7 +13,7 @@ from bayesnets import nn
 from bayesnets.analysis.conformal import SplitConformal
 from bayesnets.estimators.base import BayesianEstimator, Targets, count_outputs
 from bayesnets.estimators.columns import target_columns
-from bayesnets.results.arrays import check_level
+from bayesnets.options import check_level
 from bayesnets.results.predictive import Predictive
 from bayesnets.results.targets import labels_from_json, labels_to_json
 

@@ -19,6 +19,7 @@ from bayesnets.infer import collect
 from bayesnets.infer.method import Method
 from bayesnets.infer.optimiser import minimise
 from bayesnets.infer.problem import Problem
+from bayesnets.options import check_level
 from bayesnets.results.draws import Draws
 from bayesnets.results.posterior import Posterior
 
@@ -56,8 +57,8 @@ class Dropout(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.rate is not None:
-            self._check_between("rate", 0, 1, or_low=True)
+        if self.rate not in (None, 0):
+            check_level(self.rate, "rate")
 
     def _fit(self, problem: Problem) -> Posterior:
         masks, density, (theta,) = self._masks(problem), problem.density, problem.starts(1)

@@ -26,6 +26,7 @@ from bayesnets.infer.optimiser import Trained, minimise
 from bayesnets.infer.perturbation import Perturbation
 from bayesnets.infer.problem import Problem
 from bayesnets.nn.epistemic import FROZEN
+from bayesnets.options import check_count
 from bayesnets.results.draws import Draws
 from bayesnets.results.posterior import Posterior
 
@@ -47,7 +48,7 @@ class IndexedMethod(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_count("indices", 1)
+        check_count(self.indices, "indices")
         if not isinstance(self.bootstrap, bool | None):
             raise ValueError(f"bootstrap must be True, False or None, not {self.bootstrap!r}.")
 

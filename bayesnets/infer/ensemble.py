@@ -1,7 +1,6 @@
 """Deep ensembles (Lakshminarayanan et al., 2017), with prior functions (Osband et al., 2018)."""
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +21,7 @@ from bayesnets.infer.method import Method
 from bayesnets.infer.optimiser import Loss, minimise, negative_log_joint, settle
 from bayesnets.infer.problem import Problem
 from bayesnets.nn.bnn import BNN
+from bayesnets.options import check_choice, check_positive
 from bayesnets.results.draws import Draws
 from bayesnets.results.posterior import Posterior
 
@@ -68,9 +68,9 @@ class Ensemble(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_between("adversarial", 0, math.inf, or_low=True)
-        self._check_between("prior_scale", 0, math.inf, or_low=True)
-        self._check_choice("loss", ("nll", "brier"))
+        check_positive(self.adversarial, "adversarial", or_zero=True)
+        check_positive(self.prior_scale, "prior_scale", or_zero=True)
+        check_choice(self.loss, "loss", ("nll", "brier"))
         training = self.adversarial or self.prior_scale or self.bootstrap or self.loss != "nll"
         if self.networks is not None and (training or not len(self.networks)):
             raise ValueError(

@@ -10,6 +10,7 @@ from bayesnets.engine.density import Density
 from bayesnets.infer.enn import IndexedMethod, start_of_extension
 from bayesnets.infer.problem import Problem
 from bayesnets.nn.epinet import LEARNED
+from bayesnets.options import check_count, check_positive
 from bayesnets.results.posterior import Posterior
 
 
@@ -55,9 +56,9 @@ class Epinet(IndexedMethod):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_count("index_size", 1)
-        self._check_between("prior_scale", 0, math.inf, or_low=True)
-        self._check_between("weight_scale", 0, math.inf)
+        check_count(self.index_size, "index_size")
+        check_positive(self.prior_scale, "prior_scale", or_zero=True)
+        check_positive(self.weight_scale, "weight_scale")
         widths = self.hidden if isinstance(self.hidden, Sequence) else ()
         if not widths or not all(isinstance(w, Integral) and w >= 1 for w in widths):
             raise ValueError(f"hidden must be widths such as (15, 15), not {self.hidden!r}.")

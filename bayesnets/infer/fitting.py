@@ -20,6 +20,7 @@ from bayesnets.infer.intake import checked_stream, checked_table, first_batch
 from bayesnets.infer.method import Method, as_method
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.stopping import Validation
+from bayesnets.options import check_choice, check_count
 from bayesnets.results.posterior import Posterior, extended
 
 
@@ -92,8 +93,7 @@ def fit(
     >>> lower, upper = posterior.predict(x).interval(0.9)
     """
     method = as_method(method)
-    if engine not in ENGINES:
-        raise ValueError(f"engine must be one of {list(ENGINES)}, not {engine!r}.")
+    check_choice(engine, "engine", ENGINES)
     if not (
         init is None or isinstance(init, Posterior) or (isinstance(init, str) and init == "trained")
     ):
@@ -107,8 +107,7 @@ def fit(
         not isinstance(validation, tuple | list) or len(validation) != 2
     ):
         raise ValueError("validation must be a pair (x, y).")
-    if patience < 1:
-        raise ValueError(f"patience must be at least 1, not {patience}.")
+    check_count(patience, "patience")
     if validation is not None and not hasattr(method, "steps"):
         raise ValueError(
             f"{method.name!r} does not optimise, so it has no use for validation rows."

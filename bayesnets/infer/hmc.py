@@ -13,6 +13,7 @@ from bayesnets.infer.chains import begin_chains, from_chains
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
 from bayesnets.limits import check_fits
+from bayesnets.options import check_count, check_level
 from bayesnets.results.posterior import Posterior
 
 
@@ -26,7 +27,7 @@ class _Hamiltonian(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_between("target_accept", 0, 1)
+        check_level(self.target_accept, "target_accept")
 
     def _kernel(self) -> Kernel:
         return Kernel(self.warmup, self.target_accept, self.dense_mass)
@@ -73,7 +74,7 @@ class NUTS(_Hamiltonian):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_count("max_tree_depth", 1)
+        check_count(self.max_tree_depth, "max_tree_depth")
 
     def _kernel(self) -> Kernel:
         return super()._kernel()._replace(max_tree_depth=self.max_tree_depth)
@@ -103,7 +104,7 @@ class HMC(_Hamiltonian):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_count("leapfrogs", 1)
+        check_count(self.leapfrogs, "leapfrogs")
 
     def _kernel(self) -> Kernel:
         return super()._kernel()._replace(leapfrogs=self.leapfrogs)

@@ -16,6 +16,7 @@ from bayesnets.infer.perturbation import has_location, shift_of
 from bayesnets.infer.problem import Problem
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.hypermodel import SLOPES
+from bayesnets.options import check_count, check_positive
 from bayesnets.results.draws import Gaussian
 from bayesnets.results.posterior import Posterior
 
@@ -58,9 +59,9 @@ class Hypermodel(IndexedMethod):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_count("index_size", 1)
-        self._check_between("prior_scale", 0, math.inf, or_low=True)
-        self._check_between("weight_scale", 0, math.inf)
+        check_count(self.index_size, "index_size")
+        check_positive(self.prior_scale, "prior_scale", or_zero=True)
+        check_positive(self.weight_scale, "weight_scale")
 
     def _extension(self, model: Callable) -> dict[str, object] | None:
         if not isinstance(model, BNN):

@@ -9,7 +9,6 @@ accept step. Instead ε is tuned so that the energy error's variance per dimensi
 which bounds the bias. A rare step whose error is far too large is undone.
 """
 
-import math
 import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,6 +28,7 @@ from bayesnets.infer.chains import (
 )
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
+from bayesnets.options import check_count, check_positive
 from bayesnets.results.posterior import Posterior
 
 _B = 0.1931833275037836  # McLachlan's minimal-norm splitting
@@ -104,8 +104,8 @@ class MCLMC(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_count("warmup", 1)
-        self._check_between("energy_variance", 0, math.inf)
+        check_count(self.warmup, "warmup")
+        check_positive(self.energy_variance, "energy_variance")
 
     def _fit(self, problem: Problem) -> Posterior:
         problem.need_latents(self.name, least=2)  # in one dimension there is no way to turn

@@ -1,13 +1,12 @@
 """What all inference methods share: a name, and the meaning of their common options."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any, ClassVar
 
 from bayesnets.infer.problem import Problem
+from bayesnets.options import check_count, check_scales
 from bayesnets.results.posterior import Posterior
 
 METHODS: dict[str, type["Method"]] = {}
@@ -58,10 +57,9 @@ class Method(ABC):
 
     def __post_init__(self) -> None:
         for option, least in _LEAST.items():
-            if getattr(self, option, None) is not None:
-                self._check_count(option, least)
-        if getattr(self, "lr", None) is not None:
-            self._check_between("lr", 0, math.inf)
+            if (value := getattr(self, option, None)) is not None:
+                check_count(value, option, least)
+        check_scales(lr=getattr(self, "lr", None))
 
     @abstractmethod
     def _fit(self, problem: Problem) -> Posterior:
@@ -70,24 +68,6 @@ class Method(ABC):
     def _extension(self, model: Callable) -> dict[str, Any] | None:
         """Return what the method adds to the model, as arguments of ``BNN.extended``."""
         return None
-
-    def _check_count(self, option: str, least: int) -> None:
-        value = getattr(self, option)
-        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-            raise ValueError(f"{option} must be a whole number, at least {least}, not {value!r}.")
-
-    def _check_between(self, option: str, low: float, high: float, or_low: bool = False) -> None:
-        value = getattr(self, option)
-        if not isinstance(value, Real) or not (
-            low < float(value) < high or (or_low and value == low)
-        ):
-            raise ValueError(
-                f"{option} must be in {'[' if or_low else '('}{low}, {high}), not {value!r}."
-            )
-
-    def _check_choice(self, option: str, choices: Collection[str]) -> None:
-        if (value := getattr(self, option)) not in choices:
-            raise ValueError(f"{option} must be one of {list(choices)}, not {value!r}.")
 
 
 def as_method(method: Method | str) -> Method:

@@ -30,6 +30,7 @@ from bayesnets.infer.chains import (
 )
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
+from bayesnets.options import check_count, check_level, check_positive
 from bayesnets.results.posterior import Posterior
 
 
@@ -57,8 +58,8 @@ class _Langevin(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_between("temperature", 0, math.inf)
-        self._check_count("warmup", 1)
+        check_positive(self.temperature, "temperature")
+        check_count(self.warmup, "warmup")
         if self.cycles and self.draws % self.cycles:
             raise ValueError(f"draws ({self.draws}) must be a multiple of cycles ({self.cycles}).")
 
@@ -188,7 +189,7 @@ class SGHMC(_Langevin):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_between("friction", 0, 1)
+        check_level(self.friction, "friction")
 
     def _friction(self) -> float:
         return self.friction

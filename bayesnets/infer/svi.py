@@ -25,6 +25,7 @@ from bayesnets.infer.method import Method
 from bayesnets.infer.optimiser import Loss, minimise
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.pyro_guide import fit_pyro_guide
+from bayesnets.options import check_choice, check_count, check_positive
 from bayesnets.results.posterior import Posterior
 
 
@@ -65,11 +66,11 @@ class SVI(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_between("init_scale", 0, math.inf)
+        check_positive(self.init_scale, "init_scale")
         if self.particles is not None:
-            self._check_count("particles", 1)
+            check_count(self.particles, "particles")
         if not callable(self.guide):
-            self._check_choice("guide", GUIDES)
+            check_choice(self.guide, "guide", GUIDES)
 
     def _fit(self, problem: Problem) -> Posterior:
         problem.need_latents(self.name)

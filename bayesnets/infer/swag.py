@@ -31,6 +31,7 @@ from bayesnets.infer.optimiser import (
 )
 from bayesnets.infer.problem import Problem
 from bayesnets.limits import check_fits
+from bayesnets.options import check_count
 from bayesnets.results.draws import Gaussian
 from bayesnets.results.posterior import Posterior
 
@@ -89,8 +90,8 @@ class SWAG(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_count("iterates", 2)
-        self._check_count("rank", 2)
+        check_count(self.iterates, "iterates", 2)
+        check_count(self.rank, "rank", 2)
 
     def _fit(self, problem: Problem) -> Posterior:
         problem.need_latents(self.name)

@@ -1,12 +1,13 @@
 """The epistemic index: the one random input that turns a network into a family of functions."""
 
-from numbers import Integral
 from typing import Any
 
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+
+from bayesnets.options import check_count
 
 # Sites with this prefix make up a prior function: drawn once for a fit, and never trained.
 FROZEN = "prior_function."
@@ -43,8 +44,7 @@ def epistemic_index(size: int, *, name: str = "index", like: Tensor | None = Non
     >>> posterior.draws
     Draws(100 of {'index': (4,)})
     """
-    if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
-        raise ValueError(f"An index's size must be a whole number, at least 1, not {size!r}.")
+    check_count(size, "An index's size")
     zeros = torch.zeros(size) if like is None else like.new_zeros(size)
     prior = dist.Normal(zeros, 1.0).to_event(1)
     hints: Any = {"index": True, "start": zeros}

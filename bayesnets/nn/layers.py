@@ -15,12 +15,10 @@ from torch.distributions import Distribution
 from bayesnets.engine.model import Model
 from bayesnets.engine.seeds import Seed
 from bayesnets.nn.bnn import BNN
-from bayesnets.nn.likelihoods import check_positive
 from bayesnets.nn.priors import Weight
+from bayesnets.options import check_count, check_scales
 from bayesnets.results.draws import Draws, Gaussian, Mixture
 from bayesnets.results.posterior import Posterior
-
-__all__ = ["BayesianConv2d", "BayesianLinear", "to_posterior", "total_kl"]
 
 _FIRST_LOG_VARIANCE = -9.0  # nearly an ordinary layer, so that training starts as usual
 _MOST_STORED = 2**24  # numbers in a table of draws; a larger one is made on demand
@@ -40,7 +38,7 @@ class BayesianLayer(nn.Module):
     bias_log_variance: Tensor | None
 
     def __init__(self, *args: Any, prior_scale: float | None = None, **options: Any) -> None:
-        check_positive(prior_scale=prior_scale)
+        check_scales(prior_scale=prior_scale)
         super().__init__(*args, **options)
         self.prior_scale = prior_scale
         for name, mean in zip(self.log_variances, (self.weight, self.bias), strict=True):
@@ -170,8 +168,7 @@ def to_posterior(
     >>> to_posterior(net, bn.nn.Categorical(), x, seed=0).predict(x).probs.shape
     (4, 2)
     """
-    if not isinstance(draws, int) or draws < 2:
-        raise ValueError(f"draws must be a whole number, at least 2, not {draws!r}.")
+    check_count(draws, "draws", 2)
     function, parameters = BNN(net, likelihood), dict(net.named_parameters())
     names = {id(value): name for name, value in parameters.items()}
     gaussians = {

@@ -1,6 +1,5 @@
 """Likelihoods: how a network's output becomes a distribution over targets."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
+
+from bayesnets.options import check_scales
 
 # A confident logit is several times the size of a standardised target. Under the gain that suits
 # regression, the default prior would leave a classifier nearly linear.
@@ -47,7 +48,7 @@ class Gaussian(Likelihood):
     scale: float | None = None
 
     def __post_init__(self) -> None:
-        check_positive(scale=self.scale)
+        check_scales(scale=self.scale)
 
     def __call__(self, output: Tensor) -> Distribution:
         """Return the distribution of the targets."""
@@ -97,7 +98,7 @@ class StudentT(Likelihood):
     heteroscedastic: bool = False
 
     def __post_init__(self) -> None:
-        check_positive(df=self.df, scale=self.scale)
+        check_scales(df=self.df, scale=self.scale)
         if self.heteroscedastic and self.scale is not None:
             raise ValueError("The scale is either fixed or heteroscedastic: drop one of the two.")
 
@@ -184,20 +185,13 @@ class NegativeBinomial(Likelihood):
     concentration: float | None = None
 
     def __post_init__(self) -> None:
-        check_positive(concentration=self.concentration)
+        check_scales(concentration=self.concentration)
 
     def __call__(self, output: Tensor) -> Distribution:
         """Return the distribution of the targets."""
         count = self.concentration or _learned("concentration", output, 1.5, 1.5, 3.0)
         count = torch.as_tensor(count, dtype=output.dtype, device=output.device)
         return dist.NegativeBinomial(count, logits=output - count.log())
-
-
-def check_positive(**options: float | None) -> None:
-    """Refuse any option that is given, but is not a positive, finite number."""
-    for name, value in options.items():
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be positive and finite, not {value}.")
 
 
 def _learned(name: str, output: Tensor, log_median: float, spread: float, start: float) -> Tensor:

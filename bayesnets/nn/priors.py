@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
-from bayesnets.nn.likelihoods import check_positive
+from bayesnets.options import check_level, check_scales
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -87,7 +87,7 @@ class NormalPrior(Prior):
     scale: float | None = None
 
     def __post_init__(self) -> None:
-        check_positive(scale=self.scale)
+        check_scales(scale=self.scale)
 
     def _sample(self, weight: Weight) -> Tensor:
         value, scale = weight.value, self.scale or weight.scale
@@ -109,7 +109,7 @@ class LaplacePrior(Prior):
     scale: float | None = None
 
     def __post_init__(self) -> None:
-        check_positive(scale=self.scale)
+        check_scales(scale=self.scale)
 
     def _sample(self, weight: Weight) -> Tensor:
         scale = self.scale or weight.scale / math.sqrt(2)
@@ -132,7 +132,7 @@ class StudentTPrior(Prior):
     df: float = 4.0
 
     def __post_init__(self) -> None:
-        check_positive(scale=self.scale, df=self.df)
+        check_scales(scale=self.scale, df=self.df)
 
     def _sample(self, weight: Weight) -> Tensor:
         centre = weight.full(weight.centre)
@@ -162,9 +162,8 @@ class ScaleMixturePrior(Prior):
     share: float = 0.5
 
     def __post_init__(self) -> None:
-        check_positive(wide=self.wide, narrow=self.narrow)
-        if not 0 < self.share < 1:
-            raise ValueError(f"share must lie strictly between 0 and 1, not {self.share}.")
+        check_scales(wide=self.wide, narrow=self.narrow)
+        check_level(self.share, "share")
 
     def _sample(self, weight: Weight) -> Tensor:
         wide = self.wide or weight.scale
@@ -196,7 +195,7 @@ class HierarchicalPrior(Prior):
     spread: float = 1.0
 
     def __post_init__(self) -> None:
-        check_positive(scale=self.scale, spread=self.spread)
+        check_scales(scale=self.scale, spread=self.spread)
 
     def _sample(self, weight: Weight) -> Tensor:
         median = weight.full(self.scale or weight.scale)

@@ -6,9 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy import stats
 
-from bayesnets.analysis.inputs import by_name, check_count, for_classes, for_numbers
+from bayesnets.analysis.inputs import by_name, for_classes, for_numbers
 from bayesnets.analysis.reliability import Binning, Kind, ece, reliability_table
 from bayesnets.analysis.uniformity import pit, shares_below
+from bayesnets.options import check_count
 from bayesnets.plots.canvas import CHANCE, GUIDE, add_legend, axes_or_new
 
 LEGEND_CLASSES = 10

@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from bayesnets.analysis.conformal.base import whole_number
 from bayesnets.analysis.conformal.regions import as_region, sizes, targets_for
 from bayesnets.analysis.conformal.report import coverage_band, covered_rows
+from bayesnets.options import check_count
 from bayesnets.plots.canvas import CHANCE, GUIDE, add_legend, axes_or_new
 
 
@@ -48,7 +48,7 @@ def rolling_coverage(
     """
     region = as_region(region)
     covered = covered_rows(region, targets_for(region, y, labels), joint)
-    if whole_number(window, "window", 1) > len(covered):
+    if check_count(window, "window") > len(covered):
         raise ValueError(f"window={window} is longer than the {len(covered)} rows. Shorten it.")
     band = coverage_band(window, level, None, 0.95)
     running = np.cumsum(np.append(0, covered))

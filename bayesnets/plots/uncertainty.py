@@ -8,6 +8,7 @@ from matplotlib.tri import Triangulation
 
 from bayesnets.analysis.decomposition import decompose
 from bayesnets.analysis.inputs import as_predictive, for_numbers
+from bayesnets.options import check_choice
 from bayesnets.plots.canvas import add_legend, axes_or_new
 from bayesnets.results.arrays import to_finite, to_numpy
 from bayesnets.results.families import Samples
@@ -107,8 +108,7 @@ def uncertainty_map(
     >>> uncertainty_map(pred, [[0, 0], [0, 1], [1, 0]]).collections[0].colorbar.ax.get_ylabel()
     'Epistemic variance'
     """
-    if part not in ("epistemic", "aleatoric", "total"):
-        raise ValueError(f"part must be 'epistemic', 'aleatoric' or 'total'; got {part!r}.")
+    check_choice(part, "part", ("epistemic", "aleatoric", "total"))
     pred = as_predictive(pred)
     pick, points, parts = _output_of(pred, output), _inputs(x, len(pred), 2), decompose(pred)
     values = to_finite(parts[part].values[pick], f"The {part} uncertainty")

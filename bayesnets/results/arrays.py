@@ -1,7 +1,6 @@
 """Arrays as users keep them, and broadcast arrays that should stay small."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -43,20 +42,6 @@ def to_finite(values: Any, name: str) -> np.ndarray:
     if np.isinf(compact(array)).any():
         raise ValueError(f"{name} contains infinite values{_first(np.isinf(array))}.")
     return array
-
-
-def check_level(level: Any, name: str = "level") -> float:
-    """Give a probability that is strictly between 0 and 1 as a float, or refuse it."""
-    if not isinstance(level, Real) or not 0 < float(level) < 1:
-        raise ValueError(f"{name} must be a number between 0 and 1, such as 0.9; got {level!r}.")
-    return float(level)
-
-
-def check_count(count: Any, name: str) -> int:
-    """Give a positive whole number, or refuse it."""
-    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
-        raise ValueError(f"{name} must be a positive whole number; got {count!r}.")
-    return int(count)
 
 
 def compact(array: np.ndarray) -> np.ndarray:

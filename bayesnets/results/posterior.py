@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bayesnets.engine.inputs import Inputs, Schema, count_rows, take_rows
 from bayesnets.engine.model import Model
+from bayesnets.options import check_choice, check_count
 from bayesnets.results.draws import Draws
 from bayesnets.results.prediction import Predictor
 
@@ -164,8 +165,7 @@ class Posterior:
         model = self._inspect(x)
         if not model.structure.is_row_wise:
             raise ValueError("This model cannot be chunked: a row's output depends on other rows.")
-        if rows < 1:
-            raise ValueError(f"rows must be at least 1, not {rows}.")
+        check_count(rows, "rows")
         inputs = model.convert(x)
         pieces = (take_rows(inputs, slice(i, i + rows)) for i in range(0, count_rows(inputs), rows))
         return (self._predict(model, piece, draws, sites, engine) for piece in pieces)
@@ -245,8 +245,7 @@ class Posterior:
         sites: Sequence[str] = (),
         engine: str = "eager",
     ) -> tuple[Any, dict[str, Any]]:
-        if engine not in ("eager", "compiled"):
-            raise ValueError(f"engine must be 'eager' or 'compiled', not {engine!r}.")
+        check_choice(engine, "engine", ("eager", "compiled"))
         programs = self._programs if engine == "compiled" else None
         predictor = Predictor(
             model, self._constants | self.points, self._linearised_at, sites, programs

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
+from bayesnets.options import check_count, check_level
 from bayesnets.results import arrays, arviz_bridge, outside, targets
 from bayesnets.results.families import ClassFamily, CountFamily, Family, Parameters, Samples
 from bayesnets.results.families.base import mixture_moments
@@ -61,7 +62,7 @@ class Predictive:
         self.arrays = {name: np.asarray(value) for name, value in parameters.items()}
         self.row_sites = {name: np.asarray(value) for name, value in (sites or {}).items()}
         self.global_sites = {key: np.asarray(value) for key, value in (global_sites or {}).items()}
-        self.chains = arrays.check_count(chains, "chains")
+        self.chains = check_count(chains, "chains")
         self.training = bool(training)
         shapes = {name: a.shape for name, a in [*self.arrays.items(), *self.row_sites.items()]}
         leading = {shape[:2] for shape in shapes.values()}
@@ -213,7 +214,7 @@ class Predictive:
         """Give quantiles of the mixture; several levels `q` come first in the result."""
         self.need_regression("A quantile")
         levels = arrays.to_floats(q, "q").astype(np.float64)
-        flat = np.array([arrays.check_level(level, "q") for level in levels.ravel().tolist()])
+        flat = np.array([check_level(level, "q") for level in levels.ravel().tolist()])
         found = self.map_rows(lambda p: self.family.quantile(p, flat), axis=1)
         return found.reshape(levels.shape + self.shape)
 
@@ -257,7 +258,7 @@ class Predictive:
 
     def sample(self, n: int = 1, seed: int | np.random.Generator | None = None) -> np.ndarray:
         """Simulate targets, `(n, obs, ...)`. Each of the n uses one draw for all rows."""
-        n, rng = arrays.check_count(n, "n"), np.random.default_rng(seed)
+        n, rng = check_count(n, "n"), np.random.default_rng(seed)
         rounds, rest = divmod(n, self.draws)  # every draw is used equally often, or nearly
         chosen = np.r_[np.tile(np.arange(self.draws), rounds), rng.permutation(self.draws)[:rest]]
         found = self.map_rows(
@@ -406,7 +407,7 @@ class Predictive:
 
 
 def _tails(level: float) -> list[float]:
-    level = arrays.check_level(level)
+    level = check_level(level)
     return [(1 - level) / 2, (1 + level) / 2]
 
 

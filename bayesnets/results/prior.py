@@ -10,6 +10,7 @@ from torch.distributions import transform_to
 from bayesnets.engine.inputs import take_rows
 from bayesnets.engine.model import Model
 from bayesnets.engine.seeds import Seed
+from bayesnets.options import check_count
 from bayesnets.results.draws import Draws
 from bayesnets.results.posterior import Posterior
 from bayesnets.results.predictive import Predictive
@@ -43,8 +44,7 @@ def prior_predictive(
     >>> bn.prior_predictive(model, [[0.0, 1.0], [2.0, 3.0]], draws=50, seed=0)
     Predictive(gaussian, 50 draws, 2 rows)
     """
-    if draws < 1:
-        raise ValueError(f"draws must be at least 1, not {draws}.")
+    check_count(draws, "draws")
     inspected = Model(model, x)
     inputs = inspected.convert(x)
     if inspected.structure.is_additive:  # no prior depends on the rows, so one is enough

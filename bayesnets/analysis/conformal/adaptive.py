@@ -18,11 +18,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayesnets.analysis.conformal.base import Conformal, whole_number
+from bayesnets.analysis.conformal.base import Conformal
 from bayesnets.analysis.conformal.ranks import order_statistic, rank, warn_too_few, warn_unbounded
 from bayesnets.analysis.conformal.regions import Region, as_region, concatenate, covers
 from bayesnets.analysis.conformal.scores import NestedIntervals, NestedSets
 from bayesnets.analysis.inputs import as_predictive, held_out
+from bayesnets.options import check_count
 
 _SHORTEST_WINDOW = 100
 _HEAD_START = 100  # the automatic rate begins as if it had seen this many outcomes
@@ -83,7 +84,7 @@ class AdaptiveConformal(Conformal):
         if rate != "auto" and not (isinstance(rate, Real) and 0 < float(rate) <= 1):
             raise ValueError(f"rate must be 'auto', or above 0 and at most 1, not {rate!r}.")
         self._options["rate"] = rate if rate == "auto" else float(rate)
-        self._options["window"] = window if window is None else whole_number(window, "window", 1)
+        self._options["window"] = window if window is None else check_count(window, "window")
 
     @property
     def working_level(self) -> np.ndarray:
@@ -135,7 +136,7 @@ class AdaptiveConformal(Conformal):
 
         Each outcome arrives after ``delay`` further predictions. All have been learned at the end.
         """
-        pred, delay = held_out(pred), whole_number(delay, "delay", 0)
+        pred, delay = held_out(pred), check_count(delay, "delay", 0)
         nested, targets = self._nested_as_fitted(pred), pred.targets(y)
         issued: list[Region] = []
         highest = -np.inf

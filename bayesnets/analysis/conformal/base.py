@@ -2,7 +2,6 @@
 
 import secrets
 from fractions import Fraction
-from numbers import Integral, Real
 from os import PathLike
 from typing import Any, Self
 
@@ -18,6 +17,7 @@ from bayesnets.analysis.conformal.scores import (
     nested_intervals,
     nested_sets,
 )
+from bayesnets.options import check_choice, check_count, check_positive
 from bayesnets.results import files
 from bayesnets.results.predictive import Predictive
 from bayesnets.results.targets import labels_to_json
@@ -47,18 +47,15 @@ class Conformal:
                 f"Unknown score {score!r}. Choose from {REGRESSION_SCORES} for regression "
                 f"and {CLASSIFICATION_SCORES} for classification."
             )
-        if side not in ("both", "lower", "upper"):
-            raise ValueError(f"side must be 'both', 'lower' or 'upper', not {side!r}.")
-        if not (isinstance(penalty, Real) and 0 <= penalty < np.inf):
-            raise ValueError(f"penalty must be a finite number of at least 0, not {penalty!r}.")
+        check_choice(side, "side", ("both", "lower", "upper"))
         self._options: dict[str, Any] = {
             "score": score,
             "side": side,
             "joint": bool(joint),
             "randomized": bool(randomized),
-            "seed": secrets.randbits(32) if seed is None else whole_number(seed, "seed", 0),
-            "penalty": float(penalty),
-            "free_ranks": whole_number(free_ranks, "free_ranks", 0),
+            "seed": secrets.randbits(32) if seed is None else check_count(seed, "seed", 0),
+            "penalty": check_positive(penalty, "penalty", or_zero=True),
+            "free_ranks": check_count(free_ranks, "free_ranks", 0),
         }
         self._layout: dict[str, Any] | None = None  # of the predictions it was calibrated on
 
@@ -125,13 +122,6 @@ class Conformal:
         loaded._layout = header["layout"]
         loaded.scores_ = groups["calibration"]["scores"].to_numpy()
         return loaded, groups["calibration"], header
-
-
-def whole_number(value: Any, name: str, least: int) -> int:
-    """Check an option that counts something."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
 
 
 def check_same_layout(fitted: dict[str, Any], given: dict[str, Any]) -> None:

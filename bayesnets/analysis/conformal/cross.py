@@ -16,12 +16,13 @@ import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
 
-from bayesnets.analysis.conformal.base import Conformal, check_same_layout, whole_number
+from bayesnets.analysis.conformal.base import Conformal, check_same_layout
 from bayesnets.analysis.conformal.folds import count_rows, predictors_of, take_rows
 from bayesnets.analysis.conformal.ranks import order_statistic, rank, warn_too_few
 from bayesnets.analysis.conformal.regions import Region, concatenate
 from bayesnets.analysis.conformal.rows import members
 from bayesnets.analysis.conformal.scores import NestedIntervals, NestedSets, reach, squeezed
+from bayesnets.options import check_count
 from bayesnets.results.arrays import to_numpy
 
 _PREDICTIONS_AT_ONCE = 2**20  # new rows times folds times outputs or classes
@@ -87,7 +88,7 @@ class CrossConformal(Conformal):
                 "lambda x, y: clone(estimator).fit(x, y)."
             )
         self._train, self._n_jobs = train, n_jobs
-        self._options["folds"] = folds if folds == "jackknife" else whole_number(folds, "folds", 2)
+        self._options["folds"] = folds if folds == "jackknife" else check_count(folds, "folds", 2)
 
     def fit(self, x: Any, y: Any) -> Self:
         """Fit one model without each fold, and score that fold with it.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bayesnets.analysis.inputs import check_level
+from bayesnets.options import check_level
 
 
 class TooFewRowsWarning(UserWarning):

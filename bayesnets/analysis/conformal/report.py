@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from bayesnets.analysis.conformal.base import whole_number
 from bayesnets.analysis.conformal.ranks import exact_level, rank
 from bayesnets.analysis.conformal.regions import Region, as_region, covers, sizes, targets_for
 from bayesnets.analysis.conformal.rows import group_codes, members
-from bayesnets.analysis.inputs import check_level
+from bayesnets.options import check_count, check_level
 
 
 def coverage_report(
@@ -105,7 +104,7 @@ def coverage_band(
     if calibration_rows is None:
         low, high = stats.binom.ppf(tails, rows, float(level))
     else:
-        n = whole_number(calibration_rows, "calibration_rows", 1)
+        n = check_count(calibration_rows, "calibration_rows")
         if (k := rank(n, level)) > n:
             return 1.0, 1.0
         cdf = np.cumsum(stats.betabinom.pmf(np.arange(rows), rows, k, n + 1 - k))

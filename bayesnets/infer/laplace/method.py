@@ -19,6 +19,7 @@ from bayesnets.infer.method import Method
 from bayesnets.infer.optimiser import Trained, minimise, negative_log_joint, settle
 from bayesnets.infer.problem import Problem
 from bayesnets.nn.priors import NormalPrior
+from bayesnets.options import check_choice
 from bayesnets.results.families import ClassFamily
 from bayesnets.results.posterior import Posterior
 
@@ -82,8 +83,8 @@ class Laplace(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_choice("structure", ("auto", "full", "kronecker", "diagonal"))
-        self._check_choice("curvature", ("auto", "gauss-newton", "fisher"))
+        check_choice(self.structure, "structure", ("auto", "full", "kronecker", "diagonal"))
+        check_choice(self.curvature, "curvature", ("auto", "gauss-newton", "fisher"))
         if self.tune not in (None, True, False) or self.linearised not in (True, False):
             raise ValueError("tune must be None, True or False, and linearised True or False.")
         if not isinstance(self.weights, str):
