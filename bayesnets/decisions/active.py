@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from bayesnets.decisions.acquisition import ACQUISITIONS, acquire
-from bayesnets.decisions.experience import Experience, positions, select
+from bayesnets.decisions.experience import Experience, positions
 from bayesnets.engine.inputs import Schema, count_rows
 from bayesnets.engine.seeds import Seed
 from bayesnets.infer.method import Method
 from bayesnets.options import check_choice, check_count
+from bayesnets.results.arrays import select_rows
 from bayesnets.results.posterior import Posterior
 
 
@@ -94,7 +95,7 @@ class ActiveLearner:
         count = min(check_count(count, "count"), len(rows))
         if count and self._acquisition != "random" and self._experience.posterior is not None:
             rows = rows[: max(count, self._candidates)]
-            pred = self.posterior.predict(select(self._pool, rows))
+            pred = self.posterior.predict(select_rows(self._pool, rows))
             rows = rows[acquire(pred, count, self._acquisition, seed=self._rng)]
         self._is_open[rows[:count]] = False
         return rows[:count]
@@ -108,5 +109,5 @@ class ActiveLearner:
         labelled = np.append(self._labelled, rows)
         if (told := np.bincount(labelled)).max() > 1:
             raise ValueError(f"Row {told.argmax()} is told twice. Each row takes one target.")
-        self._experience.add(select(self._pool, rows), y)
+        self._experience.add(select_rows(self._pool, rows), y)
         self._labelled, self._is_open[rows] = labelled, False

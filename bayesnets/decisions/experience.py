@@ -1,6 +1,6 @@
 """What the learning loops share: rows that keep arriving, and a posterior that follows them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -84,15 +84,6 @@ def _joined(pieces: tuple) -> Any:
     if isinstance(pieces[0], dict):
         return {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
     return torch.cat(pieces)
-
-
-def select(x: Any, rows: np.ndarray) -> Any:
-    """Give some rows of a user's input by position. A frame keeps its column names."""
-    if isinstance(x, Mapping):
-        return {key: select(part, rows) for key, part in x.items()}
-    if hasattr(x, "columns"):
-        return getattr(x, "iloc", x)[rows]
-    return as_tensor(x, "x")[torch.tensor(rows)]
 
 
 def as_column(values: Any) -> Any:

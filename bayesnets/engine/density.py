@@ -1,14 +1,14 @@
 """The log density of a model, as a function of one flat, unconstrained vector."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Normal
+from torch.distributions import Normal
 
 from bayesnets.engine.data import Batch
+from bayesnets.engine.distributions import core_of
 from bayesnets.engine.layout import Layout
 from bayesnets.engine.model import Model
 from bayesnets.engine.replay import Replay
@@ -123,17 +123,3 @@ class Density(Layout):
         if jacobian:
             terms += [j for name, j in replay.log_jacobians.items() if name not in left_out]
         return sum(terms, 0.0)
-
-
-def core_of(prior: Distribution) -> Distribution:
-    """Return a distribution without its ``to_event`` wrappers."""
-    return core_of(prior.base_dist) if isinstance(prior, Independent) else prior
-
-
-def value_and_grad(function: Callable[[Tensor], Tensor], at: Tensor) -> tuple[Tensor, Tensor]:
-    """Differentiate with plain autograd, which every model supports and the tracer can follow."""
-    with torch.enable_grad():
-        point = at.detach().requires_grad_()
-        value = function(point)
-        (gradient,) = torch.autograd.grad(value, point)
-    return value.detach(), gradient

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from bayesnets.engine.replay import is_unconstrained
+from bayesnets.engine.distributions import is_unconstrained
 from bayesnets.engine.seeds import Seed
 from bayesnets.engine.survey import Site
 

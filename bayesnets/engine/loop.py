@@ -100,14 +100,7 @@ def drive(
 ) -> Progress:
     """Run rounds that each take about ``seconds``, until the loop is finished."""
     length, quickest = 1, math.inf
-    with tqdm(
-        total=steps,
-        initial=progress.step,
-        desc=label,
-        disable=not show,
-        delay=_BAR_DELAY,
-        leave=False,
-    ) as bar:
+    with progress_bar(label, steps, show, progress.step) as bar:
         while progress.step < steps and not (
             watch.is_done and all(map(watch.is_done, progress.memories))
         ):
@@ -128,6 +121,13 @@ def drive(
             growth = max(seconds, _ROUND_PER_OVERHEAD * quickest) / took
             length = max(1, round((end - start) * min(growth, 32)))
     return progress
+
+
+def progress_bar(label: str, total: int, show: bool, done: int = 0) -> tqdm:
+    """Return a bar that appears only in a long run, and leaves nothing behind."""
+    return tqdm(
+        desc=label, total=total, initial=done, disable=not show, delay=_BAR_DELAY, leave=False
+    )
 
 
 def stacked(steps: Sequence[Sequence[dict[str, Any]]]) -> dict[str, Tensor]:

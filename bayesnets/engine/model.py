@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import transform_to
 
+from bayesnets.engine.distributions import has_bounds
 from bayesnets.engine.inputs import Inputs, Schema, as_targets, count_rows, parts, take_rows
 from bayesnets.engine.networks import Networks
 from bayesnets.engine.program import Program
@@ -131,6 +132,12 @@ class Model:
         for name, axis in self.structure.row_factors.items():
             terms = terms + replay.factors[name].by_row(replay.rows, axis)
         return terms
+
+    def has_moving_support(self, name: str) -> bool:
+        """Tell whether a latent site's range may depend on other sites, and so on the draw."""
+        site = self.sites[name]
+        is_fixed = name in self.structure.fixed_priors
+        return site.is_latent and not is_fixed and has_bounds(site.support)
 
     def rows_per_pass(self, numbers: int = 2**22) -> int:
         """Return how many rows keep the largest activation within that many numbers."""

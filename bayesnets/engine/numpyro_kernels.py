@@ -12,7 +12,7 @@ from numpyro.infer.util import ParamInfo
 from torch import Tensor
 
 from bayesnets.engine import xla
-from bayesnets.engine.density import value_and_grad
+from bayesnets.engine.derivatives import value_and_grad
 from bayesnets.engine.hamiltonian import Kernel, Potential
 from bayesnets.engine.loop import Stretch
 from bayesnets.engine.lowering import lower, to_jax, to_torch

@@ -8,8 +8,9 @@ from pyro.distributions import Unit
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, Independent, biject_to, constraints
+from torch.distributions import Distribution, Independent, biject_to
 
+from bayesnets.engine.distributions import elementwise, is_unconstrained, shape_of, support_of
 from bayesnets.engine.layers import DropoutCall, Unchecked
 
 Message = Any  # Pyro's description of one statement
@@ -40,7 +41,7 @@ class Statement(NamedTuple):
 
     def check_support(self) -> None:
         """Refuse observations that the distribution cannot give."""
-        support = _elementwise(self.distribution.support)
+        support = elementwise(self.distribution.support)
         if not (possible := support.check(self.value)).all():
             raise ValueError(
                 f"y holds {self.value[~possible][0].tolist()}, which is out of range for the "
@@ -196,35 +197,6 @@ class Replay(Messenger):
             if plate.full_size != plate.size:
                 scale = scale * plate.size / plate.full_size
         return Statement(distribution, value, scale, msg["mask"])
-
-
-def shape_of(distribution: Distribution) -> torch.Size:
-    """Return the shape of one sample."""
-    return distribution.batch_shape + distribution.event_shape
-
-
-def is_unconstrained(support: Any) -> bool:
-    """Tell whether a support is all real numbers."""
-    return _elementwise(_unmixed(support)) is constraints.real
-
-
-def support_of(prior: Distribution) -> constraints.Constraint:
-    """Return a prior's support in a form that torch can transform to, as a mixture's is not."""
-    return _unmixed(prior.support)
-
-
-def _unmixed(support: Any) -> Any:
-    if isinstance(support, constraints.independent):
-        return constraints.independent(
-            _unmixed(support.base_constraint), support.reinterpreted_batch_ndims
-        )
-    is_mixture = isinstance(support, constraints.MixtureSameFamilyConstraint)
-    return _unmixed(support.base_constraint) if is_mixture else support
-
-
-def _elementwise(support: Any) -> Any:
-    is_wrapped = isinstance(support, constraints.independent)
-    return _elementwise(support.base_constraint) if is_wrapped else support
 
 
 def _squeezed(shape: torch.Size) -> list[int]:

@@ -58,7 +58,7 @@ class Runner:
         self, data: Data, seed: Seed, engine: str, progress: bool, journal: Journal, refitting: bool
     ) -> None:
         self._data, self._seed, self._engine = data, seed, engine
-        self._progress, self._journal, self._refitting = progress, journal, refitting
+        self.shows_progress, self._journal, self._refitting = progress, journal, refitting
         self._loops = 0
         self.engine_used = "eager"
 
@@ -173,7 +173,14 @@ class Runner:
         start = self._journal.recall(self._loops, Progress(0, stepper.states, [None] * chains, []))
         note = partial(self._journal.note, self._loops)
         return drive(
-            advance, start, steps, watch, note, label=label, show=self._progress, seconds=seconds
+            advance,
+            start,
+            steps,
+            watch,
+            note,
+            label=label,
+            show=self.shows_progress,
+            seconds=seconds,
         )
 
     def _compile(self, compiled: MakeStepper, chains: int) -> Stepper | None:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 
-from bayesnets.engine.replay import Message, Replay, is_unconstrained, shape_of, support_of
+from bayesnets.engine.distributions import is_unconstrained, shape_of, support_of
+from bayesnets.engine.replay import Message, Replay
 from bayesnets.engine.watcher import Watcher
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.functional import silu, softplus
 
-from bayesnets.nn.likelihoods import Likelihood, _learned
+from bayesnets.nn.likelihoods import Likelihood, positive_unknown
 from bayesnets.nn.priors import NormalPrior
 
 
@@ -76,7 +76,9 @@ class FlooredStudentT(Likelihood):
         """Return the distribution of the targets."""
         location, spread = output.unflatten(-1, (2, len(self.floor))).unbind(-2)
         scale = (softplus(spread - 0.5).square() + output.new_tensor(self.floor).square()).sqrt()
-        return dist.StudentT(2 + _learned("extra_df", location, 2.0, 1.0, 4.0), location, scale)
+        return dist.StudentT(
+            2 + positive_unknown("extra_df", location, 2.0, 1.0, 4.0), location, scale
+        )
 
 
 def least_noise(y: Tensor) -> float:

@@ -37,9 +37,7 @@ class _OwnCodeError(Exception):
 
 def save(estimator: "BayesianEstimator", path: str | os.PathLike) -> None:
     """Do the work of ``BayesianEstimator.save``."""
-    posterior = estimator.posterior_
-    stored = {name: value.cpu().numpy() for name, value in posterior.draws.stored.items()}
-    groups = posterior_groups.own_groups(posterior, stored, {}, with_mixture=True)
+    groups = posterior_groups.file_groups(estimator.posterior_)
     if estimator._calibration is not None:
         groups["calibration"] = xr.Dataset(
             {

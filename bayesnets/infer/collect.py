@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import biject_to, constraints, transform_to
+from torch.distributions import biject_to, transform_to
 
 from bayesnets.engine.density import Density
-from bayesnets.engine.replay import is_unconstrained
+from bayesnets.engine.distributions import is_unconstrained
 from bayesnets.errors import DivergenceError
 from bayesnets.infer.problem import Problem
-from bayesnets.results.draws import Draws, Gaussian, Mixture
+from bayesnets.results.draws import MOST_STORED, Draws, Gaussian, Mixture
 from bayesnets.results.posterior import Posterior
 
-_MOST_STORED = 2**24  # numbers in a table of Gaussian draws; a larger one is made on demand
 _STATISTICS_ROWS, _STATISTICS_BATCH = 2048, 256
 
 
@@ -46,7 +45,7 @@ def from_gaussians(
     if len(gaussians) == 1:
         centre = constrain(problem, density, gaussians[0].mean[None])
         fields["_centre"] = {name: value[0] for name, value in centre.items()}
-    if count * density.size <= _MOST_STORED:
+    if count * density.size <= MOST_STORED:
         return from_vectors(problem, density, mixture.vectors(range(count)), history, **fields)
 
     places = {
@@ -104,10 +103,7 @@ def constrain(problem: Problem, density: Density, thetas: Tensor) -> dict[str, T
             density.split(thetas).items(), density.sites.values(), strict=True
         )
     }
-    fixed = problem.model.structure.fixed_priors
-    if moving := density.names(
-        lambda s: s.is_latent and s.name not in fixed and _has_bounds(s.support)
-    ):
+    if moving := list(filter(problem.model.has_moving_support, density.sites)):
         replays = [density.replay(theta, problem.some_rows).latents for theta in thetas]
         values |= {name: torch.stack([r[name].value for r in replays]) for name in moving}
     return values
@@ -143,13 +139,6 @@ def frozen_at(problem: Problem, density: Density, theta: Tensor) -> Density:
     if not density.batch_statistics:
         return density
     return density.with_stored_statistics(running_statistics(problem, density, theta))
-
-
-def _has_bounds(support: constraints.Constraint) -> bool:
-    """Tell whether a support holds tensors, which other sites may have computed."""
-    if isinstance(support, constraints.independent):
-        return _has_bounds(support.base_constraint)
-    return any(isinstance(value, Tensor) for value in vars(support).values())
 
 
 def _check_finite(tensors: Iterable[Tensor]) -> None:

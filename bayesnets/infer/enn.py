@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Normal, OneHotCategorical
 
 from bayesnets.engine.data import Batch, Stream
-from bayesnets.engine.density import Density, core_of
+from bayesnets.engine.density import Density
+from bayesnets.engine.distributions import core_of
 from bayesnets.engine.feed import Tick
 from bayesnets.engine.layout import Layout
 from bayesnets.engine.model import Model

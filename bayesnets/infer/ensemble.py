@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical
 
 from bayesnets.engine.data import Batch, Stream
-from bayesnets.engine.density import Density, core_of
+from bayesnets.engine.density import Density
+from bayesnets.engine.distributions import core_of
 from bayesnets.engine.feed import Tick
 from bayesnets.engine.inputs import Inputs, apply, parts
 from bayesnets.engine.layers import Layers

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from bayesnets.engine.data import Batch
+from bayesnets.engine.distributions import is_unconstrained
 from bayesnets.engine.layout import Layout
-from bayesnets.engine.replay import Replay, is_unconstrained
+from bayesnets.engine.replay import Replay
 from bayesnets.infer import collect
 from bayesnets.infer.enn import IndexedMethod, start_of_extension
 from bayesnets.infer.perturbation import has_location, shift_of

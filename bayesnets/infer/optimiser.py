@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bayesnets.engine.density import Density, value_and_grad
+from bayesnets.engine.density import Density
+from bayesnets.engine.derivatives import value_and_grad
+from bayesnets.engine.distributions import is_unconstrained
 from bayesnets.engine.feed import Step, Tick
 from bayesnets.engine.loop import Watch
-from bayesnets.engine.replay import is_unconstrained
 from bayesnets.errors import ConvergenceWarning, DivergenceError
 from bayesnets.infer.problem import Problem
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributions import Cauchy, Independent, Laplace, Normal, StudentT
 
 from bayesnets.engine.data import Batch
-from bayesnets.engine.density import core_of
+from bayesnets.engine.distributions import core_of
 from bayesnets.engine.inputs import parts
 from bayesnets.engine.layers import Unchecked
 from bayesnets.engine.replay import Statement

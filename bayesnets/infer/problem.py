@@ -10,8 +10,8 @@ from torch.distributions import biject_to, transform_to
 
 from bayesnets.engine.data import Batch, Data
 from bayesnets.engine.density import Density
+from bayesnets.engine.distributions import support_of
 from bayesnets.engine.model import Model
-from bayesnets.engine.replay import support_of
 from bayesnets.engine.runner import Runner
 from bayesnets.engine.seeds import Seed
 from bayesnets.infer.stopping import Validation

@@ -19,7 +19,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bayesnets.engine.density import Density, value_and_grad
+from bayesnets.engine.density import Density
+from bayesnets.engine.derivatives import value_and_grad
 from bayesnets.engine.feed import Step, Tick
 from bayesnets.infer.chains import (
     adaptation_rate,

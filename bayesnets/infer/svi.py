@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Laplace, LogNormal, Normal, kl_divergence
 
-from bayesnets.engine.density import Density, core_of
+from bayesnets.engine.density import Density
+from bayesnets.engine.distributions import core_of
 from bayesnets.engine.feed import Tick
 from bayesnets.infer import collect
 from bayesnets.infer.guides import GUIDES, GaussianGuide

@@ -17,11 +17,10 @@ from bayesnets.engine.seeds import Seed
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.priors import Weight
 from bayesnets.options import check_count, check_scales
-from bayesnets.results.draws import Draws, Gaussian, Mixture
+from bayesnets.results.draws import MOST_STORED, Draws, Gaussian, Mixture
 from bayesnets.results.posterior import Posterior
 
 _FIRST_LOG_VARIANCE = -9.0  # nearly an ordinary layer, so that training starts as usual
-_MOST_STORED = 2**24  # numbers in a table of draws; a larger one is made on demand
 
 
 class BayesianLayer(nn.Module):
@@ -193,7 +192,7 @@ def to_posterior(
         for parts in zip(*gaussians.values(), strict=True)
     )
     mixture = Mixture([Gaussian(means, (0.5 * log_variances).exp())], int(Seed.of(seed)), places)
-    is_small = draws * size <= _MOST_STORED
+    is_small = draws * size <= MOST_STORED
     return Posterior(
         function,
         Draws(draws, mixture.sites(range(draws))) if is_small else Draws(draws, {}, mixture),

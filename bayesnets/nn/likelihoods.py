@@ -52,7 +52,9 @@ class Gaussian(Likelihood):
 
     def __call__(self, output: Tensor) -> Distribution:
         """Return the distribution of the targets."""
-        return dist.Normal(output, self.scale or _learned("noise_scale", output, -1.0, 2.0, 0.5))
+        return dist.Normal(
+            output, self.scale or positive_unknown("noise_scale", output, -1.0, 2.0, 0.5)
+        )
 
 
 @dataclass(frozen=True)
@@ -108,8 +110,8 @@ class StudentT(Likelihood):
         if self.heteroscedastic:
             output, scale = _location_and_scale(output)
         else:
-            scale = self.scale or _learned("noise_scale", output, -1.0, 2.0, 0.5)
-        df = self.df or 2 + _learned("extra_df", output, 1.5, 1.0, 4.0)
+            scale = self.scale or positive_unknown("noise_scale", output, -1.0, 2.0, 0.5)
+        df = self.df or 2 + positive_unknown("extra_df", output, 1.5, 1.0, 4.0)
         return dist.StudentT(df, output, scale)
 
 
@@ -189,12 +191,14 @@ class NegativeBinomial(Likelihood):
 
     def __call__(self, output: Tensor) -> Distribution:
         """Return the distribution of the targets."""
-        count = self.concentration or _learned("concentration", output, 1.5, 1.5, 3.0)
+        count = self.concentration or positive_unknown("concentration", output, 1.5, 1.5, 3.0)
         count = torch.as_tensor(count, dtype=output.dtype, device=output.device)
         return dist.NegativeBinomial(count, logits=output - count.log())
 
 
-def _learned(name: str, output: Tensor, log_median: float, spread: float, start: float) -> Tensor:
+def positive_unknown(
+    name: str, output: Tensor, log_median: float, spread: float, start: float
+) -> Tensor:
     """Sample a positive unknown for each target; a single target gets a scalar."""
     shape = output.shape[-1:] if output.ndim > 1 and output.shape[-1] > 1 else ()
     loc, first = torch.tensor([log_median, start], dtype=output.dtype, device=output.device)

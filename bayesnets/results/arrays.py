@@ -1,6 +1,6 @@
 """Arrays as users keep them, and broadcast arrays that should stay small."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,15 @@ def to_finite(values: Any, name: str) -> np.ndarray:
     if np.isinf(compact(array)).any():
         raise ValueError(f"{name} contains infinite values{_first(np.isinf(array))}.")
     return array
+
+
+def select_rows(data: Any, rows: np.ndarray) -> Any:
+    """Give rows by position, in the container that they came in: a frame keeps its names."""
+    from sklearn.utils import _safe_indexing  # documented despite its name; slow to import
+
+    if isinstance(data, Mapping):
+        return {name: select_rows(part, rows) for name, part in data.items()}
+    return _safe_indexing(data, rows)
 
 
 def compact(array: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bayesnets.limits import check_fits
 
+MOST_STORED = 2**24  # numbers in a table of Gaussian draws; a larger one is made on demand
 _AT_ONCE = 2**22  # numbers of noise made in one go
 
 

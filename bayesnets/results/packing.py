@@ -14,7 +14,7 @@ def pack(tree: dict[str, Any]) -> xr.Dataset:
     arrays: dict[str, xr.Variable] = {}
 
     def number(array: Tensor | np.ndarray) -> dict[str, str]:
-        key, value = f"array_{len(arrays)}", to_numpy(array)
+        key, value = f"array_{len(arrays)}", copied(array)
         arrays[key] = xr.Variable([f"{key}_dim_{axis}" for axis in range(value.ndim)], value)
         return {"$array": key}
 
@@ -35,6 +35,6 @@ def unpack(group: xr.Dataset, device: torch.device | str = "cpu") -> dict[str, A
     return json.loads(group.attrs["contents"], object_hook=restore)
 
 
-def to_numpy(array: Tensor | np.ndarray) -> np.ndarray:
+def copied(array: Tensor | np.ndarray) -> np.ndarray:
     """Return an array that shares no memory with a tensor."""
     return array.detach().cpu().numpy().copy() if isinstance(array, Tensor) else np.asarray(array)

@@ -116,15 +116,15 @@ class Posterior:
     @classmethod
     def load(cls, path: str | os.PathLike, model: Callable) -> "Posterior":
         """Read a file that ``save`` wrote, given the same model, which need not be trained."""
-        from bayesnets.results import posterior_groups
+        from bayesnets.results import files, posterior_groups
 
-        return posterior_groups.load(cls, path, model)
+        return posterior_groups.from_groups(cls, files.read(path, "posterior")[0], model)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one netCDF file, atomically. ArviZ opens it; it holds no training rows."""
-        from bayesnets.results import posterior_groups
+        from bayesnets.results import files, posterior_groups
 
-        posterior_groups.save(self, path)
+        files.write(path, "posterior", posterior_groups.file_groups(self), {})
 
     def predict(
         self, x: Any, *, draws: int | None = None, sites: Sequence[str] = (), engine: str = "eager"

@@ -5,7 +5,6 @@ needs, as numbered arrays that a JSON description names.
 """
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -17,9 +16,9 @@ import xarray as xr
 
 from bayesnets.engine.inputs import Field, Schema, as_targets, count_rows, take_rows
 from bayesnets.limits import check_fits
-from bayesnets.results import arviz_bridge, files
+from bayesnets.results import arviz_bridge
 from bayesnets.results.draws import Draws, Gaussian, Mixture, Rotation
-from bayesnets.results.packing import pack, to_numpy, unpack
+from bayesnets.results.packing import copied, pack, unpack
 
 if TYPE_CHECKING:
     from bayesnets.results.posterior import Posterior
@@ -53,7 +52,7 @@ def to_arviz(
         raise ValueError(f"{computed} are not among {list(draws)}. Deterministic sites need x.")
     size = draws.count * sum(math.prod(draws.shapes.get(name, ())) for name in names)
     check_fits(8 * size, "The table of draws", "Choose sites with var_names.")
-    values = {name: to_numpy(draws[name]) for name in names if name in draws}
+    values = {name: copied(draws[name]) for name in names if name in draws}
 
     groups = {}
     if x is not None:
@@ -66,7 +65,7 @@ def to_arviz(
         if "log_likelihood" in groups and not posterior._inspect(x).structure.has_plain_likelihood:
             table = groups["log_likelihood"][observed]
             table.values = _terms_of_rows(posterior, x, y).reshape(table.shape)
-    groups = own_groups(posterior, values, dims, with_mixture=False) | groups
+    groups = _own_groups(posterior, values, dims, with_mixture=False) | groups
     for name, group in groups.items():
         groups[name] = group.assign_coords(
             {d: list(c) for d, c in coords.items() if d in group.dims}
@@ -85,7 +84,7 @@ def _terms_of_rows(posterior: "Posterior", x: Any, y: Any) -> np.ndarray:
     def terms(number: int) -> np.ndarray:
         values = model.placed(fixed | {n: v[0] for n, v in posterior.draws.take([number]).items()})
         replays = (model.run(values, take_rows(inputs, rows), targets[rows]) for rows in chunks)
-        return to_numpy(torch.cat([model.row_terms(replay) for replay in replays]))
+        return copied(torch.cat([model.row_terms(replay) for replay in replays]))
 
     return np.stack([terms(number) for number in range(posterior.draws.count)])
 
@@ -98,18 +97,13 @@ def from_arviz(cls: type["Posterior"], idata: Any, model: Callable) -> "Posterio
     return from_groups(cls, groups, model)
 
 
-def save(posterior: "Posterior", path: str | os.PathLike) -> None:
-    """Do the work of ``Posterior.save``."""
-    stored = {name: to_numpy(value) for name, value in posterior.draws.stored.items()}
-    files.write(path, "posterior", own_groups(posterior, stored, {}, with_mixture=True), {})
+def file_groups(posterior: "Posterior") -> dict[str, xr.Dataset]:
+    """Return the groups that a file holds."""
+    stored = {name: copied(value) for name, value in posterior.draws.stored.items()}
+    return _own_groups(posterior, stored, {}, with_mixture=True)
 
 
-def load(cls: type["Posterior"], path: str | os.PathLike, model: Callable) -> "Posterior":
-    """Do the work of ``Posterior.load``."""
-    return from_groups(cls, files.read(path, "posterior")[0], model)
-
-
-def own_groups(
+def _own_groups(
     posterior: "Posterior",
     values: Mapping[str, np.ndarray],
     dims: Mapping[str, Sequence[str]],
@@ -145,7 +139,7 @@ def own_groups(
 def from_groups(
     cls: type["Posterior"], groups: Mapping[str, xr.Dataset], model: Callable
 ) -> "Posterior":
-    """Return the posterior that ``own_groups`` stored, or adopt another library's draws."""
+    """Return the posterior that these groups hold, or adopt another library's draws."""
     table = groups["posterior"]
     table = table.expand_dims([dim for dim in ("chain", "draw") if dim not in table.dims])
     chains, count = table.sizes["chain"], table.sizes["chain"] * table.sizes["draw"]

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
+from bayesnets.engine.derivatives import backward_twice, forward_mode, plain_kernels
+from bayesnets.engine.distributions import is_unconstrained
 from bayesnets.engine.inputs import Inputs, apply, count_rows, parts, take_rows
 from bayesnets.engine.model import Model
-from bayesnets.engine.replay import is_unconstrained
 from bayesnets.engine.seeds import Seed
 from bayesnets.engine.watcher import Watcher
 from bayesnets.errors import CompilationError
 from bayesnets.limits import check_fits
-from bayesnets.results.derivatives import backward_twice, forward_mode, plain_kernels
 from bayesnets.results.draws import Draws
 from bayesnets.results.families import Family, describe
 

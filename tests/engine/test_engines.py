@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnets as bn
 from bayesnets.engine import compiled, xla
-from bayesnets.engine.density import Density, value_and_grad
+from bayesnets.engine.density import Density
+from bayesnets.engine.derivatives import value_and_grad
 from bayesnets.engine.lowering import lower, to_jax, to_torch
 from bayesnets.engine.model import Model
 from bayesnets.engine.seeds import Seed

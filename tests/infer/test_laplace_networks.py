@@ -238,7 +238,7 @@ def test_a_last_layer_runs_the_base_once_per_row(monkeypatch, linearised):
 
 @pytest.mark.parametrize("linearised", [True, False])
 def test_results_do_not_depend_on_chunks(monkeypatch, linearised):
-    monkeypatch.setattr("bayesnets.infer.collect._MOST_STORED", 0)
+    monkeypatch.setattr("bayesnets.infer.collect.MOST_STORED", 0)
     x = torch.randn(23, 2)
     model = bn.BNN(bn.nn.MLP(2, (5,), 2), bn.nn.HeteroscedasticGaussian())
 

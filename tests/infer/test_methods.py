@@ -194,7 +194,7 @@ def test_swag_refreshes_batch_norm_for_each_draw():
 @pytest.mark.parametrize("name", ["svi", "swag"])
 def test_a_compact_posterior_gives_the_same_functions(name, monkeypatch, tmp_path):
     stored = fit(small_bnn(), X, Y, method=brief(name, draws=6))
-    monkeypatch.setattr(collect, "_MOST_STORED", 0)
+    monkeypatch.setattr(collect, "MOST_STORED", 0)
     fit(small_bnn(), X, Y, method=brief(name, draws=6)).save(tmp_path / "compact.nc")
     compact = bn.Posterior.load(tmp_path / "compact.nc", small_bnn())
     assert list(compact.draws.stored) == ["noise_scale"]

@@ -99,7 +99,7 @@ def test_a_plain_loop_finds_the_conjugate_posterior():
 
 @pytest.mark.parametrize("most_stored", [2**24, 0])
 def test_draws_are_whole_functions_that_survive_a_file(tmp_path, monkeypatch, most_stored):
-    monkeypatch.setattr(layers, "_MOST_STORED", most_stored)
+    monkeypatch.setattr(layers, "MOST_STORED", most_stored)
     net, x = cnn(), torch.randn(6, 1, 4, 4)
     net(3 * x)  # moves the batch norm's statistics
     posterior = to_posterior(net, bn.nn.Categorical(), x, draws=10, seed=0)

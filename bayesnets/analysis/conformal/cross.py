@@ -17,13 +17,13 @@ import pandas as pd
 from joblib import Parallel, delayed
 
 from bayesnets.analysis.conformal.base import Conformal, check_same_layout
-from bayesnets.analysis.conformal.folds import count_rows, predictors_of, take_rows
+from bayesnets.analysis.conformal.folds import count_rows, predictors_of
 from bayesnets.analysis.conformal.ranks import order_statistic, rank, warn_too_few
 from bayesnets.analysis.conformal.regions import Region, concatenate
 from bayesnets.analysis.conformal.rows import members
 from bayesnets.analysis.conformal.scores import NestedIntervals, NestedSets, reach, squeezed
 from bayesnets.options import check_count
-from bayesnets.results.arrays import to_numpy
+from bayesnets.results.arrays import select_rows, to_numpy
 
 _PREDICTIONS_AT_ONCE = 2**20  # new rows times folds times outputs or classes
 
@@ -107,8 +107,8 @@ class CrossConformal(Conformal):
         )
         by_fold, parts = members(folds, count), []
         for predict, inside in zip(predictors_of(models), by_fold, strict=True):
-            pred = predict(take_rows(x, inside))
-            scores, _, layout = self._calibration(pred, take_rows(y, inside))
+            pred = predict(select_rows(x, inside))
+            scores, _, layout = self._calibration(pred, select_rows(y, inside))
             parts.append((scores, layout))
             check_same_layout(parts[0][1], layout)
         stacked = np.concatenate([scores for scores, _ in parts])
@@ -127,7 +127,7 @@ class CrossConformal(Conformal):
         rows, step = count_rows(x), max(1, _PREDICTIONS_AT_ONCE // per_row)
         regions: list[Region] = []
         for start in range(0, max(rows, 1), step):
-            block = take_rows(x, np.arange(start, min(start + step, rows)))
+            block = select_rows(x, np.arange(start, min(start + step, rows)))
             nested: list[Any] = [self._nested_as_fitted(predict(block)) for predict in predictors]
             if isinstance(nested[0], NestedSets):
                 regions.append(committees[0].admits(np.stack([fold.table for fold in nested])))
@@ -200,7 +200,7 @@ def _intervals(nested: list[NestedIntervals], committees: list[_Committee]) -> R
 
 def _train_without(train: Callable, x: Any, y: Any, folds: np.ndarray, fold: int) -> Any:
     rest = np.flatnonzero(folds != fold)
-    return train(take_rows(x, rest), take_rows(y, rest))
+    return train(select_rows(x, rest), select_rows(y, rest))
 
 
 def _cannot_train(x: Any, y: Any) -> Any:

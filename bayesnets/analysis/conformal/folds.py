@@ -20,15 +20,6 @@ def count_rows(*data: Any) -> int:
     return lengths[0]
 
 
-def take_rows(data: Any, rows: np.ndarray) -> Any:
-    """Rows by position, in the container that they came in."""
-    from sklearn.utils import _safe_indexing  # documented despite its name; slow to import
-
-    if isinstance(data, Mapping):
-        return {name: take_rows(part, rows) for name, part in data.items()}
-    return _safe_indexing(data, rows)
-
-
 def predictors_of(models: Sequence[Any]) -> list[Callable[[Any], Predictive]]:
     """For each fold's model, a function from inputs to a `Predictive`."""
     if not (hasattr(models[0], "predict") or callable(models[0])):

@@ -1,7 +1,6 @@
 """Run a function once and write down the ATen operations that depend on its inputs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from numbers import Number
 from typing import Any
@@ -9,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from bayesnets.engine.derivatives import plain_kernels
 from bayesnets.engine.tracing.guards import MUTATION, Guard
 from bayesnets.engine.tracing.memory import Memory
 from bayesnets.engine.tracing.tape import Node, Slot, Tape, leaves, replace
@@ -68,7 +67,7 @@ def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
     examples = [x.detach().clone(memory_format=torch.contiguous_format) for x in inputs]
     input_slots = [memory.define(x, local=False) for x in examples]
     try:
-        with _plain_kernels(), guard, Recorder(memory, guard):
+        with plain_kernels(), guard, Recorder(memory, guard):
             outputs = list(function(*examples))
     finally:
         if guard.refusal is not None:
@@ -79,19 +78,6 @@ def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
     for device in {x.device for x in examples if not x.is_cpu}:
         tape.constants = [constant.to(device) for constant in tape.constants]
     return tape
-
-
-@contextmanager
-def _plain_kernels() -> Iterator[None]:
-    """Make attention and recurrent layers show their arithmetic instead of one fused call."""
-    mkldnn, cudnn = torch.backends.mkldnn, torch.backends.cudnn
-    before = mkldnn.enabled, cudnn.enabled
-    mkldnn.enabled = cudnn.enabled = False  # type: ignore[assignment]
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        mkldnn.enabled, cudnn.enabled = before
 
 
 class Recorder(TorchDispatchMode):

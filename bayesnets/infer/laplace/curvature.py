@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from bayesnets.engine.data import Batch
+from bayesnets.engine.derivatives import plain_kernels
 from bayesnets.engine.inputs import Inputs, apply
+from bayesnets.engine.loop import progress_bar
 from bayesnets.engine.replay import Replay
 from bayesnets.errors import DivergenceError
 from bayesnets.infer.laplace.blocks import Dense, Diagonal, Kronecker, LowRank, Spectrum
@@ -17,7 +18,6 @@ from bayesnets.infer.laplace.plan import Anatomy, Plan, leaves, matrix_of, run, 
 from bayesnets.infer.laplace.prior import curvature_of, positive_part
 from bayesnets.infer.laplace.taps import Call, Taps
 from bayesnets.infer.problem import Problem
-from bayesnets.results.derivatives import plain_kernels
 from bayesnets.results.families import describe
 
 _ACTIVATIONS, _GRADIENTS = 2**22, 2**23  # numbers held at once
@@ -40,8 +40,7 @@ class Curvature(NamedTuple):
 def batches(problem: Problem, rows: int, label: str) -> Iterator[Batch]:
     """Yield every row once; all in one piece, if the model needs that."""
     data = problem.data
-    quiet = not problem.runner._progress
-    with tqdm(total=len(data), desc=label, disable=quiet, delay=2, leave=False) as bar:
+    with progress_bar(label, len(data), problem.runner.shows_progress) as bar:
         for batch in (
             data.sweep(rows) if problem.model.structure.is_additive else [data.everything()]
         ):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnets.engine.density import value_and_grad
+from bayesnets.engine.derivatives import value_and_grad
 from bayesnets.infer.laplace.blocks import Subspace
 from bayesnets.infer.laplace.curvature import Curvature
 from bayesnets.infer.laplace.fisher import Fisher

@@ -122,10 +122,12 @@ class Laplace(Method):
         evidence = Evidence(anatomy, theta, curvature, noise)
         factors = evidence.maximise(tunes_prior)
 
+        left_out = {*plan.apart, *filter(problem.model.has_moving_support, density.sites)}
+        expanded = [name for name in density.sites if name not in left_out]
+
         def build(factors: Tensor, draws: int) -> Posterior:
             gaussians = [evidence.gaussian(factors)]
             posterior = collect.from_gaussians(problem, density, gaussians, draws, history)
-            expanded = density.names(lambda s: s.name not in plan.apart and _stays(problem, s.name))
             posterior._linearised_at = {name: posterior._centre[name] for name in expanded}
             return posterior
 
@@ -211,12 +213,4 @@ def _weights(density: Density) -> list[str]:
     """Return the sites whose prior tuning rescales: the modules' weights, or else Normal ones."""
     return density.names(lambda s: s.is_weight) or density.names(
         lambda s: s.name in density.gaussian
-    )
-
-
-def _stays(problem: Problem, name: str) -> bool:
-    """Tell whether a site's support is the same in every draw."""
-    model = problem.model
-    return name in model.structure.fixed_priors or not collect._has_bounds(
-        model.sites[name].support
     )

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from bayesnets.engine.data import Batch
-from bayesnets.engine.density import Density, value_and_grad
+from bayesnets.engine.density import Density
+from bayesnets.engine.derivatives import value_and_grad
 from bayesnets.infer.laplace.curvature import Curvature, batches
 from bayesnets.infer.problem import Problem
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from bayesnets.engine.density import Density, core_of
-from bayesnets.engine.replay import is_unconstrained
+from bayesnets.engine.density import Density
+from bayesnets.engine.distributions import core_of, is_unconstrained
 
 
 def diagonal_precisions(density: Density) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Directional derivatives of any model, whatever its layers support."""
+"""Derivatives of any model, whatever its layers support."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -6,15 +6,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 
 @contextmanager
-def plain_kernels(networks: nn.Module) -> Iterator[None]:
-    """Compute attention and recurrent layers from parts that have every derivative."""
-    recurrent = any(isinstance(layer, nn.RNNBase) for layer in networks.modules())
+def plain_kernels(networks: nn.Module | None = None) -> Iterator[None]:
+    """Compute attention and recurrent layers from parts that have every derivative.
+
+    Given ``networks`` with no recurrent layer, convolutions keep their fast kernels.
+    """
+    recurrent = networks is None or any(isinstance(m, nn.RNNBase) for m in networks.modules())
     backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn] if recurrent else []
     before = [backend.enabled for backend in backends]
     try:
@@ -48,3 +51,12 @@ def backward_twice(function: Callable, at: dict, direction: dict) -> tuple[Any, 
         flat, tuple(at.values()), tuple(direction[name] for name in at)
     )
     return tree_unflatten(value, layout), tree_unflatten(change, layout)
+
+
+def value_and_grad(function: Callable[[Tensor], Tensor], at: Tensor) -> tuple[Tensor, Tensor]:
+    """Differentiate with plain autograd, which every model supports and the tracer can follow."""
+    with torch.enable_grad():
+        point = at.detach().requires_grad_()
+        value = function(point)
+        (gradient,) = torch.autograd.grad(value, point)
+    return value.detach(), gradient
