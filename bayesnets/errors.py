@@ -15,3 +15,7 @@ class ConvergenceWarning(UserWarning):
 
 class EagerFallbackWarning(UserWarning):
     """The model cannot be compiled, so it runs on the slower eager engine."""
+
+
+class TooFewRowsWarning(UserWarning):
+    """Too few rows back a guarantee, so the answer is the one that rules nothing out."""

@@ -11,13 +11,13 @@ from bayesnets.analysis.conformal import (
     AdaptiveConformal,
     CrossConformal,
     SplitConformal,
-    TooFewRowsWarning,
     coverage_report,
 )
 from bayesnets.analysis.decomposition import decompose
+from bayesnets.analysis.detector import OODDetector
 from bayesnets.analysis.evaluation import evaluate
 from bayesnets.analysis.joint import joint_log_loss
-from bayesnets.analysis.ood import OODDetector, ood_metrics, ood_score
+from bayesnets.analysis.ood import ood_metrics, ood_score
 from bayesnets.analysis.ranked_probability import crps
 from bayesnets.analysis.reliability import ece, ece_interval, mce, reliability_table
 from bayesnets.analysis.scores import (
@@ -41,7 +41,6 @@ __all__ = [
     "ScaleRecalibration",
     "SplitConformal",
     "TemperatureScaling",
-    "TooFewRowsWarning",
     "accuracy",
     "brier",
     "coverage_report",

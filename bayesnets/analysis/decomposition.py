@@ -7,8 +7,10 @@ import xarray as xr
 from scipy import special
 
 from bayesnets.analysis.inputs import as_predictive
+from bayesnets.results.chunks import map_rows
 from bayesnets.results.families import ClassFamily, Family, Parameters
 from bayesnets.results.families.base import output_dims, spread_of
+from bayesnets.results.needs import need_draws
 
 
 def decompose(pred: Any) -> xr.Dataset:
@@ -36,12 +38,12 @@ def decompose(pred: Any) -> xr.Dataset:
     (1.0, 4.0, 5.0)
     """
     pred = as_predictive(pred)
-    pred.need_draws("A decomposition")
+    need_draws(pred, "A decomposition")
     family = pred.family
     if isinstance(family, ClassFamily):
-        aleatoric, epistemic = pred.map_rows(lambda p: _entropies(family.probs(p)), axis=1)
+        aleatoric, epistemic = map_rows(pred, lambda p: _entropies(family.probs(p)), axis=1)
     else:
-        aleatoric, epistemic = pred.map_rows(lambda p: _variances(family, p), axis=1)
+        aleatoric, epistemic = map_rows(pred, lambda p: _variances(family, p), axis=1)
     parts = {"aleatoric": aleatoric, "epistemic": epistemic, "total": aleatoric + epistemic}
     dims = ("obs", *output_dims(aleatoric.ndim - 1))
     return xr.Dataset(

@@ -14,6 +14,7 @@ from bayesnets.analysis.uniformity import regression_calibration_error
 from bayesnets.options import check_count, check_level
 from bayesnets.results.families import Samples
 from bayesnets.results.predictive import Predictive
+from bayesnets.results.targets import targets_of
 
 
 def evaluate(
@@ -67,7 +68,7 @@ def _of_classes(pred: Predictive, y: Any, bins: int) -> dict[str, float]:
 
 
 def _of_numbers(pred: Predictive, y: Any, level: float) -> dict[str, float]:
-    y = pred.targets(y)
+    y = targets_of(pred, y)
     lower, upper = pred.interval(level)
     return {
         "rmse": rmse(pred, y),

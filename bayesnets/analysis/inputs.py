@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bayesnets.results.arviz_bridge import is_arviz
+from bayesnets.results.needs import need_regression
 from bayesnets.results.predictive import Predictive
 
 
@@ -56,5 +57,5 @@ def for_classes(pred: Any, tool: str) -> Predictive:
 def for_numbers(pred: Any, tool: str) -> Predictive:
     """Accept a regression predictive on behalf of `tool`."""
     pred = as_predictive(pred)
-    pred.need_regression(tool)
+    need_regression(pred, tool)
     return pred

@@ -15,7 +15,8 @@ from bayesnets.analysis.inputs import as_predictive
 from bayesnets.analysis.scores import averaged
 from bayesnets.options import check_count
 from bayesnets.results.arrays import to_numpy
-from bayesnets.results.predictive import CHUNK
+from bayesnets.results.chunks import CHUNK
+from bayesnets.results.targets import targets_of
 
 
 def joint_log_loss(
@@ -68,8 +69,8 @@ def joint_log_loss(
     else:
         rows = _checked_batches(batches, len(pred))
 
-    targets, losses = pred.targets(y), []
-    coded = pred.replace(labels=None)
+    targets, losses = targets_of(pred, y), []
+    coded = pred._replace(labels=None)
     step = max(1, CHUNK // (pred.draws * rows.shape[1]))
     for some in np.split(rows, range(step, len(rows), step)):
         used, places = np.unique(some, return_inverse=True)  # a repeated row is scored once

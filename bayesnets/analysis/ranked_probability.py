@@ -7,7 +7,9 @@ import torch
 
 from bayesnets.analysis.inputs import for_numbers
 from bayesnets.analysis.scores import averaged
+from bayesnets.results.chunks import map_rows
 from bayesnets.results.families import Family, Gaussian, Parameters, Samples
+from bayesnets.results.targets import targets_of
 
 PAIRWISE_DRAWS = 128  # beyond this, integrating is cheaper than visiting all pairs of draws
 TAIL = 1e-7  # the probability left out at each end of the integral
@@ -29,7 +31,7 @@ def crps(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
     """
     pred = for_numbers(pred, "crps")
     return averaged(
-        pred.map_rows(lambda p, y: _crps(pred.family, p, y), pred.targets(y)), pointwise
+        map_rows(pred, lambda p, y: _crps(pred.family, p, y), targets_of(pred, y)), pointwise
     )
 
 

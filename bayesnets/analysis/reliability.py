@@ -11,6 +11,7 @@ from scipy import sparse
 from bayesnets.analysis.inputs import for_classes
 from bayesnets.options import check_choice, check_count, check_level
 from bayesnets.results.predictive import Predictive
+from bayesnets.results.targets import targets_of
 
 Kind = Literal["top", "classwise", "positive"]
 Binning = Literal["width", "mass"]
@@ -182,7 +183,7 @@ def _events(pred: Predictive, y: Any, kind: Kind) -> Iterator[tuple[np.ndarray, 
     check_choice(kind, "kind", get_args(Kind))
     if kind == "positive" and pred.classes != 2:
         raise ValueError(f"kind='positive' needs two classes, not {pred.classes}. Try 'classwise'.")
-    y, probs = pred.targets(y).ravel(), pred.probs.reshape(-1, pred.classes)
+    y, probs = targets_of(pred, y).ravel(), pred.probs.reshape(-1, pred.classes)
     if kind == "top":
         yield probs.max(1), probs.argmax(1) == y
     else:

@@ -10,6 +10,7 @@ import numpy as np
 
 from bayesnets.analysis.inputs import as_predictive, for_classes, for_numbers
 from bayesnets.options import check_level
+from bayesnets.results.targets import targets_of
 
 
 def nll(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
@@ -34,7 +35,7 @@ def accuracy(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
     0.5
     """
     pred = for_classes(pred, "accuracy")
-    return averaged(pred.targets(y) == pred.probs.argmax(-1), pointwise)
+    return averaged(targets_of(pred, y) == pred.probs.argmax(-1), pointwise)
 
 
 def brier(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
@@ -49,7 +50,7 @@ def brier(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
     0.05
     """
     pred = for_classes(pred, "brier")
-    errors = pred.probs - (pred.targets(y)[..., None] == np.arange(pred.classes))
+    errors = pred.probs - (targets_of(pred, y)[..., None] == np.arange(pred.classes))
     return averaged((errors**2).sum(-1) / (2 if pred.classes == 2 else 1), pointwise)
 
 
@@ -63,7 +64,7 @@ def rmse(pred: Any, y: Any) -> float:
     5.0
     """
     pred = for_numbers(pred, "rmse")
-    return float(np.sqrt(np.mean((pred.targets(y) - pred.mean) ** 2)))
+    return float(np.sqrt(np.mean((targets_of(pred, y) - pred.mean) ** 2)))
 
 
 def interval_coverage(pred: Any, y: Any, level: float = 0.9, *, pointwise: bool = False) -> Any:
@@ -76,7 +77,7 @@ def interval_coverage(pred: Any, y: Any, level: float = 0.9, *, pointwise: bool 
     0.5
     """
     pred = for_numbers(pred, "interval_coverage")
-    return averaged(misses(pred.targets(y), *pred.interval(level)) == 0, pointwise)
+    return averaged(misses(targets_of(pred, y), *pred.interval(level)) == 0, pointwise)
 
 
 def interval_width(pred: Any, level: float = 0.9, *, pointwise: bool = False) -> Any:
@@ -102,7 +103,7 @@ def interval_score(pred: Any, y: Any, level: float = 0.9, *, pointwise: bool = F
     43.9
     """
     pred = for_numbers(pred, "interval_score")
-    y, (lower, upper) = pred.targets(y), pred.interval(level)
+    y, (lower, upper) = targets_of(pred, y), pred.interval(level)
     return averaged(winkler(y, lower, upper, check_level(level)), pointwise)
 
 

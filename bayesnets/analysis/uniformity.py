@@ -6,7 +6,9 @@ import numpy as np
 
 from bayesnets.analysis.inputs import for_numbers
 from bayesnets.options import check_count
+from bayesnets.results.chunks import first_chunk
 from bayesnets.results.families import Samples
+from bayesnets.results.targets import targets_of
 
 
 def pit(pred: Any, y: Any, *, seed: int | None = 0) -> np.ndarray:
@@ -22,8 +24,8 @@ def pit(pred: Any, y: Any, *, seed: int | None = 0) -> np.ndarray:
     array([0.5  , 0.975])
     """
     pred = for_numbers(pred, "pit")
-    y = pred.targets(y)
-    upper, some = pred.cdf(y), next(pred.chunks())[1]
+    y = targets_of(pred, y)
+    upper, some = pred.cdf(y), first_chunk(pred)
     if pred.family.has_exact_cdf(some) and not pred.family.is_discrete(some):
         return upper
     lower = pred.cdf(np.nextafter(y, -np.inf))

@@ -12,6 +12,7 @@ from bayesnets.engine.inputs import Field, Inputs, Schema, count_rows, take_rows
 from bayesnets.engine.seeds import Seed
 from bayesnets.infer.method import Method
 from bayesnets.options import check_choice, check_count
+from bayesnets.results.needs import need_draws
 from bayesnets.results.posterior import Posterior
 
 _CPU = torch.device("cpu")
@@ -106,7 +107,7 @@ class Bandit:
                 "For success or failure, use a Bernoulli likelihood."
             )
         if self._policy == "thompson":
-            pred.need_draws("Thompson sampling")
+            need_draws(pred, "Thompson sampling")
         rewards = (pred.draw_means if self._policy == "thompson" else pred.mean).reshape(-1, *shape)
         is_best = rewards == rewards.max(-1, keepdims=True)
         chances = (is_best / is_best.sum(-1, keepdims=True)).mean(0)

@@ -14,6 +14,7 @@ from scipy import special, stats
 
 from bayesnets.analysis.inputs import for_numbers
 from bayesnets.options import check_choice, check_level
+from bayesnets.results.chunks import first_chunk, map_rows
 from bayesnets.results.families import Family, Gaussian, Parameters, Samples
 from bayesnets.results.families.continuous import StudentT
 from bayesnets.results.families.counts import CountFamily, Poisson
@@ -57,7 +58,7 @@ def expected_shortfall(pred: Any, level: float = 0.95, *, tail: Tail = "upper") 
     array([2.063])
     """
     pred, share, side = _checked(pred, level, tail, "expected_shortfall")
-    return pred.map_rows(lambda p: _shortfall(pred.family, p, share, side))
+    return map_rows(pred, lambda p: _shortfall(pred.family, p, share, side))
 
 
 def _checked(pred: Any, level: float, tail: str, tool: str) -> tuple[Predictive, float, int]:
@@ -76,7 +77,7 @@ def _checked(pred: Any, level: float, tail: str, tool: str) -> tuple[Predictive,
                 f"there are {pred.draws}. Draw more, or lower the level."
             )
     elif share * SIMULATIONS < _LEAST_SIMULATED and not pred.family.has_exact_cdf(
-        next(pred.chunks())[1]
+        first_chunk(pred)
     ):
         raise ValueError(
             f"A {pred.family.name} has no cdf, and its simulation is too short for level {level}. "

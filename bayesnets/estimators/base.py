@@ -4,29 +4,27 @@ import copy
 import math
 import os
 import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
 from bayesnets.engine.seeds import Seed
 from bayesnets.estimators import recipe, storage
+from bayesnets.estimators.checks import check_network, check_options, read_weights
 from bayesnets.estimators.columns import Table
 from bayesnets.estimators.features import Features
 from bayesnets.estimators.models import RelevanceNet
 from bayesnets.infer import Method, fit
 from bayesnets.infer.method import as_method
 from bayesnets.nn import BNN
-from bayesnets.options import check_positive
 from bayesnets.results.predictive import Predictive
 
 _CPU = torch.device("cpu")
@@ -91,14 +89,14 @@ class BayesianEstimator(BaseEstimator, ABC):
         return self
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        self._check_options()
+        check_options(self.method, self.effort, self.conformal, self.network, self.likelihood)
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
         table, y = Table.of(X), self._read_targets(y)
         if len(y) != table.rows:
             raise ValueError(f"X has {table.rows} rows, but y has {len(y)}.")
-        weight, seed = _read_weights(sample_weight, table.rows), _as_seed(self.random_state)
+        weight, seed = read_weights(sample_weight, table.rows), _as_seed(self.random_state)
         train, held_out = self._split(weight, seed)
         weights = None if sample_weight is None else weight[train]
 
@@ -113,7 +111,7 @@ class BayesianEstimator(BaseEstimator, ABC):
             self._choose_network(method, len(x), x.shape[1], targets.outputs)
             self._likelihood = targets.likelihood
             model = self._model()
-            _check_network(model.net, self._features.names, targets.outputs)
+            check_network(model.net, self._features.names, targets.outputs)
         watched = recipe.validation_rows(len(x)) if self.method == "auto" else 0
         options = _data_options(x, targets.values, weights, watched, seed / "validation")
         options |= {"engine": self.engine, "progress": self.progress, "seed": int(seed / "fit")}
@@ -185,33 +183,6 @@ class BayesianEstimator(BaseEstimator, ABC):
     def _restore_targets(self, description: dict[str, Any]) -> None:
         """Invert ``_describe_targets``."""
 
-    def _check_options(self) -> None:
-        check_positive(self.effort, "effort")
-        if self.effort != 1 and self.method != "auto":
-            raise ValueError("effort scales method='auto'. Give another method its own steps.")
-        is_share = isinstance(self.conformal, Real) and 0 < self.conformal < 1
-        if not (is_share or isinstance(self.conformal, bool | np.bool_)):
-            raise ValueError(
-                "conformal must be True, False or the share of rows to hold out, not "
-                f"{self.conformal!r}."
-            )
-        if is_share and self.conformal > 0.5:
-            raise ValueError(
-                f"conformal={self.conformal} would hold out most rows. It is not the level, which "
-                "is chosen at prediction. Pass True, or a share of at most 0.5."
-            )
-        network = self.network
-        is_widths = isinstance(network, list | tuple) and all(
-            isinstance(width, Integral) and int(width) > 0 for width in network
-        )
-        if not (network is None or is_widths or callable(network)):
-            raise ValueError(
-                "network must be hidden widths such as (32, 32), a torch module, or a function "
-                f"from the numbers of inputs and outputs to a module, not {network!r}."
-            )
-        if isinstance(self.likelihood, type) or not callable(self.likelihood or print):
-            raise TypeError(f"likelihood must be like bn.nn.Gaussian(), not {self.likelihood!r}.")
-
     def _split(self, weight: np.ndarray, seed: Seed) -> tuple[np.ndarray, np.ndarray]:
         """Return the training rows and the calibration rows. Rows of no weight are in neither."""
         rows = np.flatnonzero(weight)
@@ -270,21 +241,6 @@ class BayesianEstimator(BaseEstimator, ABC):
         return np.concatenate([summary(self._decode(pred)) for pred in preds])
 
 
-def count_outputs(likelihood: Callable, targets: int) -> int:
-    """Return how many network outputs a likelihood turns into this many targets."""
-    for outputs in range(targets, 5 * targets, targets):
-        try:
-            distribution = likelihood(torch.zeros(3, outputs))
-        except (ValueError, IndexError, RuntimeError):
-            continue
-        if (distribution.batch_shape + distribution.event_shape).numel() == 3 * targets:
-            return outputs
-    raise ValueError(
-        f"The likelihood {likelihood!r} must turn an output of shape (rows, k), with k one to four "
-        f"for each target, into a distribution over {targets} target(s) a row."
-    )
-
-
 def _data_options(
     x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, watched: int, seed: Seed
 ) -> dict[str, Any]:
@@ -301,40 +257,6 @@ def _data_options(
     # The step size falls to zero, so a late gain is usual: members run to the end.
     validation = {"validation": (x[aside], y[aside]), "patience": sys.maxsize}
     return {"x": x[rest], "y": y[rest], "sample_weight": weight, **validation}
-
-
-@torch.no_grad()
-def _check_network(network: nn.Module, features: list[str], outputs: int) -> None:
-    shown = features if len(features) <= 20 else [*features[:20], "..."]
-    needs = (
-        f"The network must map {len(features)} encoded features, {shown}, to {outputs} output(s). "
-        "To have it built at the right size, pass a function of (inputs, outputs) as network."
-    )
-    like = next(network.parameters(), torch.zeros(()))
-    try:
-        found = copy.deepcopy(network).eval()(like.new_zeros(2, len(features)))
-    except RuntimeError as error:
-        raise ValueError(f"{needs} It failed with: {error}") from error
-    if isinstance(found, torch.Tensor) and found.numel() != 2 * outputs:
-        raise ValueError(f"{needs} It gives {found.numel() // 2}.")
-
-
-def _read_weights(sample_weight: Any, rows: int) -> np.ndarray:
-    if sample_weight is None:
-        return np.ones(rows)
-    weight = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
-    if weight.shape != (rows,) or weight.min() < 0 or not weight.any():
-        raise ValueError(
-            f"sample_weight needs shape {(rows,)}, no negative values, and a weight above zero. "
-            f"It has shape {weight.shape}, from {weight.min()} to {weight.max()}."
-        )
-    if weight.sum() < 0.25 * np.count_nonzero(weight):
-        warnings.warn(
-            f"Weights count as rows, and these make {rows} rows count as {weight.sum():.3g}. If "
-            "they are only relative, divide them by their mean.",
-            stacklevel=4,
-        )
-    return weight
 
 
 def _as_seed(random_state: Any) -> Seed:

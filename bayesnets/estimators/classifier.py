@@ -11,7 +11,8 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from bayesnets import nn
 from bayesnets.analysis.conformal import SplitConformal
-from bayesnets.estimators.base import BayesianEstimator, Targets, count_outputs
+from bayesnets.estimators.base import BayesianEstimator, Targets
+from bayesnets.estimators.checks import count_outputs
 from bayesnets.estimators.columns import target_columns
 from bayesnets.options import check_level
 from bayesnets.results.predictive import Predictive
@@ -119,7 +120,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         return Targets(y, likelihood, classes)
 
     def _decode(self, pred: Predictive) -> Predictive:
-        return pred.replace(labels=self._labels)
+        return pred._replace(labels=self._labels)
 
     def _conformal_summary(self, pred: Predictive) -> np.ndarray:
         return pred.probs[..., 1] if self._is_multilabel else pred.probs

@@ -11,7 +11,8 @@ from sklearn.utils import Tags
 
 from bayesnets import nn
 from bayesnets.analysis.conformal import SplitConformal
-from bayesnets.estimators.base import BayesianEstimator, Targets, count_outputs
+from bayesnets.estimators.base import BayesianEstimator, Targets
+from bayesnets.estimators.checks import count_outputs
 from bayesnets.estimators.columns import as_numbers, target_columns
 from bayesnets.estimators.features import centre_and_spread
 from bayesnets.estimators.models import FlooredStudentT, least_noise

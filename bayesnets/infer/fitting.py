@@ -169,7 +169,7 @@ def _identity(problem: Problem, method: Method, engine: str) -> dict[str, Any]:
 def _check_model(model: Model, method: Method) -> None:
     if not model.sites:
         raise ValueError("The model has nothing to fit: no latent site and no trainable weight.")
-    if not method.takes_index and any(site.is_index for site in model.sites.values()):
+    if not method._takes_index and any(site.is_index for site in model.sites.values()):
         raise ValueError(
             f"The model has an epistemic index, which {method.name!r} would mistake for an "
             "unknown to infer. Use method='enn'."

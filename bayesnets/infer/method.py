@@ -49,7 +49,7 @@ class Method(ABC):
     """
 
     name: ClassVar[str]
-    takes_index: ClassVar[bool] = False  # whether it can train a model with an epistemic index
+    _takes_index: ClassVar[bool] = False  # whether it can train a model with an epistemic index
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -66,7 +66,7 @@ class Method(ABC):
         """Run the method."""
 
     def _extension(self, model: Callable) -> dict[str, Any] | None:
-        """Return what the method adds to the model, as arguments of ``BNN.extended``."""
+        """Return what the method adds to the model, as arguments of ``BNN._extended``."""
         return None
 
 

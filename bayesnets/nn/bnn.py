@@ -30,10 +30,10 @@ class BNN(nn.Module):
     likelihood
         One from ``bayesnets.nn``, or any function from that tensor to a distribution.
     prior
-        A ``Prior``, or a distribution for each entry; ``NormalPrior()`` by default. To vary it by
-        parameter, give a dict from names to priors, or a function ``(name, parameter) -> prior``.
-        A name may be a layer's, or hold ``*``; the first that matches counts, and the rest keep the
-        default. A prior of None asks for a point estimate.
+        One from ``bayesnets.nn``, or a distribution for each entry; ``NormalPrior()`` by default.
+        To vary it by parameter, give a dict from names to priors, or a function
+        ``(name, parameter) -> prior``. A name may be a layer's, or hold ``*``; the first that
+        matches counts, and the rest keep the default. A prior of None asks for a point estimate.
     bayesian
         ``"all"``, ``"last"`` for the last declared layer that has a trainable matrix,
         or a list of names.
@@ -75,15 +75,15 @@ class BNN(nn.Module):
 
     def forward(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Run the model under Pyro, and return the targets."""
-        return self.observe(self.output(self.sample_weights(), x), y)
+        return self._observe(self._output(self._sample_weights(), x), y)
 
-    def sample_weights(self) -> dict[str, Tensor]:
+    def _sample_weights(self) -> dict[str, Tensor]:
         """Make a Pyro statement for each trainable weight, and return the values by name."""
         weights: dict[str, Any] = {}
         for name, value in self.net.named_parameters():
             path, _, own_name = name.rpartition(".")
             layer, prior = self.net.get_submodule(path), self._priors.get(name)
-            if own_name in getattr(layer, "log_variances", ()):
+            if own_name in getattr(layer, "_log_variances", ()):
                 weights[name] = None  # a Bayesian layer then acts as a plain one
             elif not value.requires_grad:
                 continue
@@ -101,7 +101,7 @@ class BNN(nn.Module):
                 weights[name] = torch.where(is_padding, value.detach(), weights[name])
         return weights
 
-    def output(self, weights: Mapping[str, Tensor], x: Any) -> Tensor:
+    def _output(self, weights: Mapping[str, Tensor], x: Any) -> Tensor:
         """Return the network's output with these weights in place of its own."""
         output = functional_call(self.net, dict(weights), (x,))
         if not isinstance(output, Tensor):
@@ -111,7 +111,7 @@ class BNN(nn.Module):
             )
         return output
 
-    def observe(self, output: Tensor, y: Tensor | None) -> Tensor:
+    def _observe(self, output: Tensor, y: Tensor | None) -> Tensor:
         """Make the Pyro statement for the targets, given the network's output."""
         distribution = self.likelihood(output)
         shape = distribution.batch_shape + distribution.event_shape
@@ -121,7 +121,7 @@ class BNN(nn.Module):
         with pyro.plate("obs", len(output)):
             return pyro.sample("y", per_row, obs=y)
 
-    def extended(self, kind: str, **options: Any) -> nn.Module:
+    def _extended(self, kind: str, **options: Any) -> nn.Module:
         """Return the model with what a method adds to it, such as a prior function."""
         from bayesnets.nn.extensions import EXTENSIONS
 

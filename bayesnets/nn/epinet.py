@@ -49,16 +49,16 @@ class WithEpinet(nn.Module):
     def forward(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Run the model under Pyro, and return the targets."""
         z = epistemic_index(self.index_size, like=next(self.base.parameters(), None))
-        weights = self.base.sample_weights()
+        weights = self.base._sample_weights()
         with _LastLinear() as last:
-            output = self.base.output(weights, x)
+            output = self.base._output(weights, x)
         features = seen_by_prior = last.features_for(output)
         if self.inputs and _is_table(x) and features.ndim == 2:
             features, seen_by_prior = torch.cat([x, features], 1), x
         outputs = math.prod(output.shape[features.ndim - 1 :])
         change = (self._learned(features, z, outputs) * z).sum(-1)
         change = change + self.prior_scale * (self._prior(seen_by_prior, outputs) @ z)
-        return self.base.observe(output + change.reshape(output.shape), y)
+        return self.base._observe(output + change.reshape(output.shape), y)
 
     def _learned(self, features: Tensor, z: Tensor, outputs: int) -> Tensor:
         """Return G, shape ``(..., outputs, index_size)``."""

@@ -36,15 +36,15 @@ class WithPriorFunction(nn.Module):
 
     def forward(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Run the model under Pyro, and return the targets."""
-        weights = self.base.sample_weights()
-        output = self.base.output(weights, x)
+        weights = self.base._sample_weights()
+        output = self.base._output(weights, x)
         untrained = weights | {
             name: pyro.param(FROZEN + name, weight)
             for name, weight in self.prior_net.named_parameters()
             if weights.get(name) is not None
         }
         prior = functional_call(self.prior_net, untrained, (x,)).detach()
-        return self.base.observe(output + self.scale * prior, y)
+        return self.base._observe(output + self.scale * prior, y)
 
 
 EXTENSIONS: dict[str, Callable[..., nn.Module]] = {

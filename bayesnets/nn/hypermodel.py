@@ -36,7 +36,7 @@ class WithHypermodel(nn.Module):
     def forward(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Run the model under Pyro, and return the targets."""
         z = epistemic_index(self.index_size, like=next(self.base.parameters(), None))
-        weights = self.base.sample_weights()
+        weights = self.base._sample_weights()
         untrained = dict(weights)
         names = [name for name, value in weights.items() if value is not None]
         last = select_weights(names, "last")
@@ -46,9 +46,9 @@ class WithHypermodel(nn.Module):
             if self.base._priors[name] is not None:
                 slopes = learned(SLOPES + name, (len(z), *value.shape), self.weight_scale, z)
                 weights[name] = value + torch.tensordot(z, slopes, 1)
-        output = self.base.output(weights, x)
+        output = self.base._output(weights, x)
         prior_output = functional_call(self.prior_net, untrained, (x,)).detach()
-        return self.base.observe(output + self.prior_scale * prior_output, y)
+        return self.base._observe(output + self.prior_scale * prior_output, y)
 
     def _untrained(self, name: str, like: Tensor, z: Tensor, moves: bool) -> Tensor:
         """Return a weight of the prior function, as large as the default prior makes it."""

@@ -4,6 +4,7 @@ The loss is the mean negative log-likelihood of a batch, plus ``total_kl(net)`` 
 number of training rows.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,14 +24,14 @@ from bayesnets.results.posterior import Posterior
 _FIRST_LOG_VARIANCE = -9.0  # nearly an ordinary layer, so that training starts as usual
 
 
-class BayesianLayer(nn.Module):
+class BayesianLayer(nn.Module, ABC):
     """What the layers share. ``weight`` and ``bias`` are the means.
 
     Inside a ``BNN`` the log variances are set to None, and the layer acts as its plain parent:
     there, the inference method decides how weights vary.
     """
 
-    log_variances = ("weight_log_variance", "bias_log_variance")
+    _log_variances = ("weight_log_variance", "bias_log_variance")
     weight: Tensor
     bias: Any  # a tensor or None, which torch's layers annotate in different ways
     weight_log_variance: Tensor | None
@@ -40,7 +41,7 @@ class BayesianLayer(nn.Module):
         check_scales(prior_scale=prior_scale)
         super().__init__(*args, **options)
         self.prior_scale = prior_scale
-        for name, mean in zip(self.log_variances, (self.weight, self.bias), strict=True):
+        for name, mean in zip(self._log_variances, (self.weight, self.bias), strict=True):
             first = None if mean is None else torch.full_like(mean, _FIRST_LOG_VARIANCE)
             self.register_parameter(name, None if first is None else nn.Parameter(first))
 
@@ -53,10 +54,10 @@ class BayesianLayer(nn.Module):
         if self.weight_log_variance is None:
             return self._transform(input, self.weight, self.bias)
         if not self.training:
-            drawn = [m + (0.5 * v).exp() * torch.randn_like(m) for _, m, v in self.gaussians()]
+            drawn = [m + (0.5 * v).exp() * torch.randn_like(m) for _, m, v in self._gaussians()]
             return self._transform(input, *drawn)
         mean = self._transform(input, self.weight, self.bias)
-        variance = self._transform(input.square(), *(v.exp() for *_, v in self.gaussians()))
+        variance = self._transform(input.square(), *(v.exp() for *_, v in self._gaussians()))
         # The root has no gradient at zero, which an input of zeros would give.
         spread = variance.clamp(min=torch.finfo(variance.dtype).tiny).sqrt()
         return mean + spread * torch.randn_like(mean)
@@ -64,20 +65,21 @@ class BayesianLayer(nn.Module):
     def kl(self) -> Tensor:
         """Return the KL divergence of the weights' Gaussians from their prior, in nats."""
         total = self.weight.new_zeros(())
-        for name, mean, log_variance in self.gaussians():
-            scale = mean.new_tensor(self.prior_scale or Weight.of(name, mean, self).scale)
+        for name, mean, log_variance in self._gaussians():
+            scale = mean.new_tensor(Weight.of(name, mean, self).scale)
             log_ratio = log_variance - 2 * scale.log()
             total = total + 0.5 * (log_ratio.expm1() - log_ratio + (mean / scale).square()).sum()
         return total
 
-    def gaussians(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def _gaussians(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Yield the name, mean and log variance of the weight, and of any bias."""
         for name in ("weight", "bias"):
             if (mean := getattr(self, name)) is not None:
                 yield name, mean, getattr(self, f"{name}_log_variance")
 
+    @abstractmethod
     def _transform(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        raise NotImplementedError
+        """Apply the plain layer with these weights."""
 
 
 class BayesianLinear(BayesianLayer, nn.Linear):
@@ -173,7 +175,7 @@ def to_posterior(
     gaussians = {
         names[id(mean)]: (mean, log_variance)
         for layer in _bayesian_layers(net)
-        for _, mean, log_variance in layer.gaussians()
+        for _, mean, log_variance in layer._gaussians()
     }
     model = Model(function, x)
     if frozen := [name for name in gaussians if name not in model.sites]:

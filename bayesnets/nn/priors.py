@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import pyro
 import pyro.distributions as dist
@@ -32,7 +32,8 @@ class Weight(NamedTuple):
 
         Biases and embeddings get scale 1, and a normalisation's gain is centred on 1.
         """
-        if stated := getattr(layer, "prior_scale", None):  # a Bayesian layer states its own
+        # A Bayesian layer may state its own. On any other module, the name means something else.
+        if hasattr(layer, "_log_variances") and (stated := cast(float, layer.prior_scale)):
             return cls(name, value, 0.0, stated)
         if isinstance(layer, _NORMS):
             return cls(name, value, float(name.endswith("weight")), 1.0)

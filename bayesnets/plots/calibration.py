@@ -11,6 +11,7 @@ from bayesnets.analysis.reliability import Binning, Kind, ece, reliability_table
 from bayesnets.analysis.uniformity import pit, shares_below
 from bayesnets.options import check_count
 from bayesnets.plots.canvas import CHANCE, GUIDE, add_legend, axes_or_new
+from bayesnets.results.targets import targets_of
 
 LEGEND_CLASSES = 10
 
@@ -164,7 +165,7 @@ def accuracy_vs_confidence(
     for name, pred in named.items():
         probs = for_classes(pred, "accuracy_vs_confidence").probs
         confidence = probs.max(-1).ravel()
-        right = np.sort(confidence[(probs.argmax(-1) == pred.targets(y)).ravel()])
+        right = np.sort(confidence[(probs.argmax(-1) == targets_of(pred, y)).ravel()])
         if strangers:
             confidence = np.append(confidence, strangers[name].probs.max(-1))
         thresholds = np.linspace(0, confidence.max(), 200)

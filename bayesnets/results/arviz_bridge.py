@@ -14,8 +14,9 @@ import numpy as np
 import xarray as xr
 
 from bayesnets.results import families, outside
+from bayesnets.results.chunks import map_rows
 from bayesnets.results.families.base import output_dims
-from bayesnets.results.targets import labels_from_json, labels_to_json
+from bayesnets.results.targets import labels_from_json, labels_to_json, targets_of
 
 if TYPE_CHECKING:
     from bayesnets.results.predictive import Predictive
@@ -78,11 +79,11 @@ def predictive_groups(
     seed
         For the simulated targets, one per draw, which never depend on `y`.
     """
-    observed = None if y is None else pred.targets(y)
+    observed = None if y is None else targets_of(pred, y)
     group = TRAINING_ROWS if pred.training else NEW_ROWS
     dims = ("obs", *output_dims(len(pred.shape) - 1))
     rng = np.random.default_rng(seed)
-    simulated = pred.map_rows(lambda p: pred.family.sample(p, rng), axis=1)
+    simulated = map_rows(pred, lambda p: pred.family.sample(p, rng), axis=1)
     groups = {
         group: _by_chain({name: (dims, simulated)}, pred.chains),
         f"{group}_parameters": _parameter_group(pred),
@@ -90,7 +91,7 @@ def predictive_groups(
     if observed is not None:
         groups["observed_data"] = _indexed(xr.Dataset({name: (dims, observed)}))
         if log_likelihood and not isinstance(pred.family, families.Samples):
-            pointwise = pred.map_rows(pred.family.log_prob, observed, axis=1)
+            pointwise = map_rows(pred, pred.family.log_prob, observed, axis=1)
             groups["log_likelihood"] = _by_chain({name: (("obs",), pointwise)}, pred.chains)
     return groups
 
@@ -139,8 +140,8 @@ def _parameter_group(pred: "Predictive") -> xr.Dataset:
         "parameters": {name: name for name in pred.arrays},
     }
     for kind, sites, rows in [
-        ("sites", pred.row_sites, ("obs",)),
-        ("global_sites", pred.global_sites, ()),
+        ("sites", pred._row_sites, ("obs",)),
+        ("global_sites", pred._global_sites, ()),
     ]:
         header[kind] = {}
         for site, value in sites.items():

@@ -75,7 +75,7 @@ class Posterior:
     # What a warm start continues from, if not from a draw: sites, and the method's own state.
     _centre: dict[str, Tensor] = field(default_factory=dict)
     _state: dict[str, Tensor] = field(default_factory=dict)
-    # How the method extended a BNN, for instance by a prior function: see BNN.extended.
+    # How the method extended a BNN, for instance by a prior function: see BNN._extended.
     _extension: dict[str, Any] | None = None
     _schema: Schema | None = None
     _inspected: Model | None = None
@@ -282,12 +282,12 @@ def extended(model: Any, extension: Mapping[str, Any] | None) -> Callable:
     """Return the function that a method fitted: the user's model, or an extension of it."""
     if extension is None:
         return model
-    if not hasattr(model, "extended"):
+    if not hasattr(model, "_extended"):
         raise ValueError(
             f"A {extension['kind']} is added to a network's output, so the model must be a bn.BNN. "
             "A hand-written model does not say which of its values is that output."
         )
-    return model.extended(**extension)
+    return model._extended(**extension)
 
 
 def _without_plate_axes(draws: Draws, model: Model) -> Draws:

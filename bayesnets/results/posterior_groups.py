@@ -6,7 +6,7 @@ needs, as numbered arrays that a JSON description names.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
@@ -18,6 +18,7 @@ from bayesnets.engine.inputs import Field, Schema, as_targets, count_rows, take_
 from bayesnets.limits import check_fits
 from bayesnets.results import arviz_bridge
 from bayesnets.results.draws import Draws, Gaussian, Mixture, Rotation
+from bayesnets.results.fingerprint import check_fingerprint, fingerprint_of
 from bayesnets.results.packing import copied, pack, unpack
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def to_arviz(
 
     groups = {}
     if x is not None:
-        pred = posterior.predict(x, sites=computed).replace(training=True)
+        pred = posterior.predict(x, sites=computed)._replace(training=True)
         values |= {name: np.asarray(pred.sites[name]) for name in computed}
         observed = _escaped(posterior._inspect(x).observed)
         groups = arviz_bridge.predictive_groups(
@@ -132,7 +133,7 @@ def _own_groups(
     rest = {name.lstrip("_"): getattr(posterior, name) for name in (*_TABLES, *_PLAIN, "history")}
     rest["mixture"] = mixture and asdict(mixture)
     rest["schema"] = posterior._schema and asdict(posterior._schema)["fields"]
-    rest["fingerprint"] = _fingerprint(posterior) if with_mixture else None
+    rest["fingerprint"] = fingerprint_of(posterior) if with_mixture else None
     return groups | {"bayesnets": pack(rest)}
 
 
@@ -163,47 +164,8 @@ def from_groups(
         **fields,
     )
     if rest["fingerprint"]:
-        _check_fingerprint(posterior, rest["fingerprint"])
+        check_fingerprint(posterior, rest["fingerprint"])
     return posterior
-
-
-def _fingerprint(posterior: "Posterior") -> dict[str, Any] | None:
-    """Record what one draw predicts for invented rows; equal shapes do not make equal models."""
-    if posterior._schema is None:  # adopted draws that have never seen an input
-        return None
-    try:
-        # A fresh inspection, as a loader will have to make.
-        return _first_draw_on_invented_rows(replace(posterior, _inspected=None))
-    except (ValueError, RuntimeError, IndexError):  # the model accepts only real rows
-        return None
-
-
-def _first_draw_on_invented_rows(posterior: "Posterior") -> dict[str, Any]:
-    assert posterior._schema is not None
-    x = posterior._schema.invented_rows()
-    model = posterior._inspect(x)
-    family, outputs = posterior._evaluate(model, model.convert(x), [0])
-    return {"family": family.name, "parameters": outputs["parameters"]}
-
-
-def _check_fingerprint(posterior: "Posterior", saved: dict[str, Any]) -> None:
-    try:
-        found = _first_draw_on_invented_rows(posterior)
-    except ValueError as error:
-        raise ValueError(f"The file is from another model. {error}") from error
-    if found["family"] != saved["family"]:
-        raise ValueError(
-            f"The file is from another model: its likelihood is {saved['family']}, and this "
-            f"model's is {found['family']}."
-        )
-    for name, value in saved["parameters"].items():
-        then, now = value.numpy(), found["parameters"][name]
-        slack = 2e-3 * np.abs(then[np.isfinite(then)]).max(initial=1e-3)
-        if then.shape != now.shape or not np.allclose(now, then, 0, slack, equal_nan=True):
-            raise ValueError(
-                f"The file is from another model: with the same weights, this one gives another "
-                f"{name!r}. Check the activations and the likelihood's settings."
-            )
 
 
 def _mixture(components: list[dict], seed: int, places: dict[str, list]) -> Mixture:

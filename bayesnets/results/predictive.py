@@ -1,7 +1,7 @@
 """What a model predicts for some rows: one likelihood per posterior draw."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,11 @@ from scipy import special
 
 from bayesnets.options import check_count, check_level
 from bayesnets.results import arrays, arviz_bridge, outside, targets
-from bayesnets.results.families import ClassFamily, CountFamily, Family, Parameters, Samples
+from bayesnets.results.chunks import chunks, map_rows
+from bayesnets.results.families import ClassFamily, Family, Parameters
 from bayesnets.results.families.base import mixture_moments
-
-CHUNK = 2**18  # numbers per parameter that are worked on at once; they fit in the cache
+from bayesnets.results.needs import need_draws, need_likelihoods, need_regression
+from bayesnets.results.targets import targets_of
 
 
 class Predictive:
@@ -23,20 +24,21 @@ class Predictive:
     Get one from `Posterior.predict`, or from the `from_*` constructors for any other model.
     Summaries are float64 NumPy arrays of shape `(obs,)`, or `(obs, output)` for several outputs.
 
-    Parameters
+    Attributes
     ----------
+    draws : int
+        How many draws the mixture has.
+    chains : int
+        How many Markov chains those pool, one after another; 1 for other methods.
     family
-        The kind of likelihood.
-    parameters
-        Its parameters, each `(draw, obs, ...)`. They are not copied.
-    chains
-        How many Markov chains the draws pool, one after another; 1 for other methods.
-    labels
-        What each class is called in `y`. By default 0, 1, 2, ...
-    training
-        Whether the model was fitted on these rows, which makes them unfit for calibration.
-    sites, global_sites
-        Other outputs of the model: `(draw, obs, ...)` and `(draw, ...)`.
+        The kind of likelihood. `family.name` is its name, such as `"gaussian"`.
+    arrays : dict
+        The likelihood's parameters by name, each `(draw, obs, ...)`.
+    labels : ndarray or None
+        What each class is called in `y`. None stands for 0, 1, 2, ...
+    training : bool
+        Whether these are known to be the rows that the model was fitted on, which makes them unfit
+        for calibration.
 
     Examples
     --------
@@ -60,11 +62,11 @@ class Predictive:
     ):
         self.family = family
         self.arrays = {name: np.asarray(value) for name, value in parameters.items()}
-        self.row_sites = {name: np.asarray(value) for name, value in (sites or {}).items()}
-        self.global_sites = {key: np.asarray(value) for key, value in (global_sites or {}).items()}
+        self._row_sites = {name: np.asarray(value) for name, value in (sites or {}).items()}
+        self._global_sites = {key: np.asarray(value) for key, value in (global_sites or {}).items()}
         self.chains = check_count(chains, "chains")
         self.training = bool(training)
-        shapes = {name: a.shape for name, a in [*self.arrays.items(), *self.row_sites.items()]}
+        shapes = {name: a.shape for name, a in [*self.arrays.items(), *self._row_sites.items()]}
         leading = {shape[:2] for shape in shapes.values()}
         if len(leading) != 1 or len(min(leading)) != 2 or not min(leading)[0]:
             raise ValueError(f"All arrays must start with the same (draw, obs); got {shapes}.")
@@ -122,9 +124,9 @@ class Predictive:
                     raise ValueError(
                         f"Predictives must agree in {what}: {first._layout()[what]} and {value}."
                     )
-        return first.replace(
+        return first._replace(
             parameters={k: arrays.join_rows([p.arrays[k] for p in parts]) for k in first.arrays},
-            sites={k: arrays.join_rows([p.row_sites[k] for p in parts]) for k in first.row_sites},
+            sites={k: arrays.join_rows([p._row_sites[k] for p in parts]) for k in first._row_sites},
             training=any(part.training for part in parts),
         )
 
@@ -147,9 +149,9 @@ class Predictive:
                 raise IndexError(f"The row index must have one axis; got shape {rows.shape}.")
             rows = rows if rows.size else rows.astype(int)
             count = len(np.broadcast_to(False, len(self))[rows])
-        return self.replace(
+        return self._replace(
             parameters={k: arrays.take_rows(v, rows, count) for k, v in self.arrays.items()},
-            sites={k: arrays.take_rows(v, rows, count) for k, v in self.row_sites.items()},
+            sites={k: arrays.take_rows(v, rows, count) for k, v in self._row_sites.items()},
         )
 
     @property
@@ -167,7 +169,7 @@ class Predictive:
     @property
     def sites(self) -> dict[str, np.ndarray]:
         """The deterministic sites that were asked for, draws first."""
-        return self.row_sites | self.global_sites
+        return self._row_sites | self._global_sites
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -202,20 +204,20 @@ class Predictive:
     @property
     def draw_means(self) -> np.ndarray:
         """Each draw's mean, `(draw, obs, ...)`."""
-        self._need_likelihoods("means per draw")
-        return self.map_rows(lambda p: self.family.moments(p)[0], axis=1)
+        need_likelihoods(self, "means per draw")
+        return map_rows(self, lambda p: self.family.moments(p)[0], axis=1)
 
     @property
     def draw_probs(self) -> np.ndarray:
         """Each draw's class probabilities, `(draw, obs, class)`."""
-        return self.map_rows(self._class_family("class probabilities").probs, axis=1)
+        return map_rows(self, self._class_family("class probabilities").probs, axis=1)
 
     def quantile(self, q: Any) -> np.ndarray:
         """Give quantiles of the mixture; several levels `q` come first in the result."""
-        self.need_regression("A quantile")
+        need_regression(self, "A quantile")
         levels = arrays.to_floats(q, "q").astype(np.float64)
         flat = np.array([check_level(level, "q") for level in levels.ravel().tolist()])
-        found = self.map_rows(lambda p: self.family.quantile(p, flat), axis=1)
+        found = map_rows(self, lambda p: self.family.quantile(p, flat), axis=1)
         return found.reshape(levels.shape + self.shape)
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -226,34 +228,34 @@ class Predictive:
     def mean_interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Give the central credible interval for the mean, which leaves the noise out."""
         tails = _tails(level)
-        self.need_draws("An interval for the mean")
-        lower, upper = self.map_rows(
-            lambda p: np.quantile(self.family.moments(p)[0], tails, axis=0), axis=1
+        need_draws(self, "An interval for the mean")
+        lower, upper = map_rows(
+            self, lambda p: np.quantile(self.family.moments(p)[0], tails, axis=0), axis=1
         )
         return lower, upper
 
     def cdf(self, y: Any) -> np.ndarray:
         """Give P(Y ≤ y), for one threshold or one per row and output."""
-        self.need_regression("A cdf")
+        need_regression(self, "A cdf")
         y = arrays.to_floats(y, "y").astype(np.float64)
         y = targets.shaped(y, self.shape) if y.ndim else np.full(self.shape, y)
         finite = np.isfinite(y)
-        return np.where(finite, self.map_rows(self.family.cdf, np.where(finite, y, 0)), y > 0)
+        return np.where(finite, map_rows(self, self.family.cdf, np.where(finite, y, 0)), y > 0)
 
     def log_prob(self, y: Any) -> np.ndarray:
         """Give the mixture's log density of each row's target, `(obs,)`."""
-        return self.map_rows(
-            lambda p, y: special.logsumexp(self.family.log_prob(p, y), 0), self.targets(y)
+        return map_rows(
+            self, lambda p, y: special.logsumexp(self.family.log_prob(p, y), 0), targets_of(self, y)
         ) - math.log(self.draws)
 
     def log_likelihood(self, y: Any) -> np.ndarray:
         """Give each draw's log density of each row's target, `(draw, obs)`."""
-        return self.map_rows(self.family.log_prob, self.targets(y), axis=1)
+        return map_rows(self, self.family.log_prob, targets_of(self, y), axis=1)
 
     def joint_log_prob(self, y: Any) -> float:
         """Give the log density of all targets together: one draw must explain every row."""
-        y = self.targets(y)
-        totals = sum(self.family.log_prob(p, y[rows]).sum(1) for rows, p in self.chunks())
+        y = targets_of(self, y)
+        totals = sum(self.family.log_prob(p, y[rows]).sum(1) for rows, p in chunks(self))
         return float(special.logsumexp(totals) - math.log(self.draws))
 
     def sample(self, n: int = 1, seed: int | np.random.Generator | None = None) -> np.ndarray:
@@ -261,25 +263,14 @@ class Predictive:
         n, rng = check_count(n, "n"), np.random.default_rng(seed)
         rounds, rest = divmod(n, self.draws)  # every draw is used equally often, or nearly
         chosen = np.r_[np.tile(np.arange(self.draws), rounds), rng.permutation(self.draws)[:rest]]
-        found = self.map_rows(
-            lambda p: self.family.sample(p, rng), axis=1, draws=rng.permutation(chosen)
+        found = map_rows(
+            self, lambda p: self.family.sample(p, rng), axis=1, draws=rng.permutation(chosen)
         )
         return found if self.labels is None else self.labels[found]
 
-    def targets(self, y: Any) -> np.ndarray:
-        """Check targets, and give them as float64 numbers or as integer class codes."""
-        y = targets.shaped(y, self.shape)
-        if self.is_classification:
-            labels = np.arange(self.classes) if self.labels is None else self.labels
-            return targets.encode(y, labels)
-        y = arrays.to_finite(y, "y").astype(np.float64)
-        if isinstance(self.family, CountFamily) and (wrong := (y < 0) | (y % 1 != 0)).any():
-            raise ValueError(f"y must hold counts 0, 1, 2, ..., but contains {y[wrong][0]}.")
-        return y
-
     def rescaled(self, shift: Any, scale: Any) -> "Predictive":
         """Give the predictive of `shift + scale * y`; each is a number, or one per output."""
-        self.need_regression("A change of units")
+        need_regression(self, "A change of units")
         shift = arrays.to_finite(shift, "shift").astype(np.float64)
         scale = arrays.to_finite(scale, "scale").astype(np.float64)
         if scale.min() <= 0 or any(
@@ -291,7 +282,7 @@ class Predictive:
             )
         small = {name: arrays.compact(value) for name, value in self.arrays.items()}
         moved = self.family.rescale(small, shift, scale)
-        return self.replace(
+        return self._replace(
             parameters={k: np.broadcast_to(moved[k], v.shape) for k, v in self.arrays.items()}
         )
 
@@ -301,7 +292,7 @@ class Predictive:
         Unlike weights, predictions have no symmetries to confuse these. `r_hat` is present only
         when the draws come from several Markov chains.
         """
-        self.need_draws("A convergence diagnostic")
+        need_draws(self, "A convergence diagnostic")
         return arviz_bridge.diagnostics(self)
 
     def to_arviz(self, y: Any = None) -> Any:
@@ -311,9 +302,7 @@ class Predictive:
         """
         return arviz_bridge.assemble(arviz_bridge.predictive_groups(self, y))
 
-    # What follows serves the analysis layer.
-
-    def replace(self, **changes: Any) -> "Predictive":
+    def _replace(self, **changes: Any) -> "Predictive":
         """Give a copy with some of the constructor's arguments changed."""
         arguments: dict[str, Any] = {
             "family": self.family,
@@ -321,62 +310,10 @@ class Predictive:
             "chains": self.chains,
             "labels": self.labels,
             "training": self.training,
-            "sites": self.row_sites,
-            "global_sites": self.global_sites,
+            "sites": self._row_sites,
+            "global_sites": self._global_sites,
         }
         return type(self)(**(arguments | changes))
-
-    def chunks(self, draws: np.ndarray | None = None) -> Iterator[tuple[slice, Parameters]]:
-        """Yield runs of rows with float64 copies of their parameters, for all or chosen draws."""
-        width = max(math.prod(value.shape[2:]) for value in self.arrays.values())
-        step = max(CHUNK // (width * (self.draws if draws is None else len(draws))), 1)
-        chosen = slice(None) if draws is None else draws
-        for start in range(0, max(len(self), 1), step):
-            rows = slice(start, start + step)
-            yield rows, {name: _widen(value[chosen, rows]) for name, value in self.arrays.items()}
-
-    def map_rows(
-        self,
-        function: Callable[..., np.ndarray],
-        *columns: np.ndarray,
-        axis: int = 0,
-        draws: np.ndarray | None = None,
-    ) -> np.ndarray:
-        """Apply `function(parameters, *columns)` chunk by chunk; `axis` is its result's rows."""
-        result = np.empty(0)
-        for rows, parameters in self.chunks(draws):
-            part = function(parameters, *(column[rows] for column in columns))
-            if not rows.start:
-                shape = (*part.shape[:axis], len(self), *part.shape[axis + 1 :])
-                result = np.empty(shape, part.dtype)
-            result[(slice(None),) * axis + (rows,)] = part
-        return result
-
-    def need_regression(self, what: str) -> None:
-        """Refuse classes."""
-        if self.is_classification:
-            raise ValueError(
-                f"{what} needs a regression predictive, but this one is for classification "
-                f"({self.family.name})."
-            )
-
-    def need_draws(self, what: str) -> None:
-        """Refuse a predictive that cannot tell the model's doubt from the noise."""
-        self._need_likelihoods("separate epistemic part")
-        if self.draws == 1:
-            raise ValueError(
-                f"{what} needs several draws, but this predictive has only one draw, so its "
-                "epistemic uncertainty is unknown, not zero. Either it is a point estimate (use a "
-                "method such as 'laplace' or 'ensemble'), or a calibrator pooled its draws (use "
-                "the predictive from before, or TemperatureScaling or ScaleRecalibration)."
-            )
-
-    def _need_likelihoods(self, what: str) -> None:
-        if isinstance(self.family, Samples):
-            raise ValueError(
-                f"A predictive made from samples mixes noise into its draws, so it has no {what}. "
-                "Build it from likelihood parameters, as in Predictive.from_gaussian."
-            )
 
     def _class_family(self, what: str) -> ClassFamily:
         if not isinstance(self.family, ClassFamily):
@@ -393,23 +330,19 @@ class Predictive:
             "chains": self.chains,
             "labels": None if self.labels is None else self.labels.tolist(),
             "shapes": {name: value.shape[2:] for name, value in self.arrays.items()},
-            "sites": {name: value.shape[2:] for name, value in self.row_sites.items()},
+            "sites": {name: value.shape[2:] for name, value in self._row_sites.items()},
         }
 
     @cached_property
     def _moments(self) -> np.ndarray:
-        return self.map_rows(lambda p: np.stack(mixture_moments(*self.family.moments(p)), -1))
+        return map_rows(self, lambda p: np.stack(mixture_moments(*self.family.moments(p)), -1))
 
     @cached_property
     def _probs(self) -> np.ndarray:
         family = self._class_family("class probabilities")
-        return self.map_rows(lambda p: family.probs(p).mean(0))
+        return map_rows(self, lambda p: family.probs(p).mean(0))
 
 
 def _tails(level: float) -> list[float]:
     level = check_level(level)
     return [(1 - level) / 2, (1 + level) / 2]
-
-
-def _widen(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float64 if array.dtype.kind == "f" else array.dtype, order="C")

@@ -1,11 +1,26 @@
 """Check targets against a predictive, and turn class labels into codes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from bayesnets.results.arrays import to_numpy
+from bayesnets.results.arrays import to_finite, to_numpy
+from bayesnets.results.families import CountFamily
+
+if TYPE_CHECKING:
+    from bayesnets.results.predictive import Predictive
+
+
+def targets_of(pred: "Predictive", y: Any) -> np.ndarray:
+    """Check targets, and give them as float64 numbers or as integer class codes."""
+    y = shaped(y, pred.shape)
+    if pred.is_classification:
+        return encode(y, np.arange(pred.classes) if pred.labels is None else pred.labels)
+    y = to_finite(y, "y").astype(np.float64)
+    if isinstance(pred.family, CountFamily) and (wrong := (y < 0) | (y % 1 != 0)).any():
+        raise ValueError(f"y must hold counts 0, 1, 2, ..., but contains {y[wrong][0]}.")
+    return y
 
 
 def shaped(y: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -6,8 +6,9 @@ from scipy import stats
 from sklearn.metrics import roc_curve
 
 from bayesnets import Predictive
-from bayesnets.analysis import TooFewRowsWarning
-from bayesnets.analysis.ood import OODDetector, ood_metrics, ood_score
+from bayesnets.analysis.detector import OODDetector
+from bayesnets.analysis.ood import ood_metrics, ood_score
+from bayesnets.errors import TooFewRowsWarning
 
 
 def scoring(values):
@@ -116,7 +117,7 @@ ONE_DRAW, ROWS = Predictive.from_probs([0.2, 0.7]), scoring(np.arange(20.0))
         (lambda: ood_metrics(ROWS, ONE_DRAW), "comparable"),
         (lambda: OODDetector(5), "between 0 and 1"),
         (lambda: OODDetector().p_values(ROWS), "not fitted"),
-        (lambda: OODDetector().fit(ROWS.replace(training=True)), "training rows"),
+        (lambda: OODDetector().fit(ROWS._replace(training=True)), "training rows"),
         (lambda: OODDetector().fit(ROWS).predict(ONE_DRAW), "draws=2"),
     ],
 )

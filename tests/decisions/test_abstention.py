@@ -116,7 +116,7 @@ def test_a_saved_threshold_gives_the_same_flags(tmp_path):
         (lambda: ErrorControl(tolerance=-1), "at least 0"),
         (lambda: ErrorControl().predict(PRED), "not fitted"),
         (lambda: ErrorControl().fit(Predictive.from_gaussian([0], 1), [0]), "give tolerance"),
-        (lambda: ErrorControl().fit(PRED.replace(training=True), [0] * 4), "training rows"),
+        (lambda: ErrorControl().fit(PRED._replace(training=True), [0] * 4), "training rows"),
     ],
 )
 def test_bad_input_is_named(call, message):

@@ -134,7 +134,7 @@ def test_the_epinet_sends_no_gradient_into_the_bases_features():
     net = bn.nn.MLP(2, (5,), 1)
     nn.init.zeros_(net.output.weight)  # so the base's own output sends none either
     weights = dict(net.named_parameters())
-    model = bn.BNN(net, bn.nn.Gaussian(1.0)).extended(**Epinet()._extension(None))
+    model = bn.BNN(net, bn.nn.Gaussian(1.0))._extended(**Epinet()._extension(None))
     with pyro.get_param_store().scope():
         trace = pyro.poutine.trace(pyro.condition(model, weights)).get_trace(torch.randn(4, 2))
     trace.nodes["y"]["fn"].mean.sum().backward()

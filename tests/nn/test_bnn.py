@@ -63,6 +63,13 @@ def test_the_default_prior_gives_functions_of_one_size_at_any_width():
         assert pred.draw_means.var() == pytest.approx(5.0, rel=0.2)
 
 
+def test_a_modules_own_attribute_is_not_taken_for_its_prior():
+    net = torch.nn.Linear(2, 1, bias=False)
+    net.prior_scale = 30.0
+    pred = bn.prior_predictive(bn.BNN(net, bn.nn.Gaussian(1.0)), [[1.0, 0.0]], draws=500, seed=0)
+    assert pred.draw_means.std() == pytest.approx(1.0, rel=0.15)  # the root of 2 / fan-in
+
+
 def test_a_hierarchical_prior_learns_its_scale():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(400, 40))

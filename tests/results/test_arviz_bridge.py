@@ -18,7 +18,7 @@ Y = normal(30, seed=1)
 def fitted():
     """The exact posterior of a mean under a flat prior, on its training rows."""
     loc = Y.mean() + normal(1000, 1) / np.sqrt(30) + np.zeros(30)
-    return Predictive.from_gaussian(loc, 1.0).replace(chains=2, training=True)
+    return Predictive.from_gaussian(loc, 1.0)._replace(chains=2, training=True)
 
 
 def test_loo_matches_exact_leave_one_out(fitted):
@@ -41,7 +41,7 @@ def test_simulated_targets_never_depend_on_the_observed_ones(fitted):
 def test_training_rows_stay_marked_and_new_rows_come_first(fitted):
     with pytest.raises(ValueError, match="training rows"):
         held_out(fitted.to_arviz(Y))
-    new = fitted[:3].replace(training=False)
+    new = fitted[:3]._replace(training=False)
     both = bridge.assemble(bridge.predictive_groups(fitted, Y) | bridge.predictive_groups(new))
     assert "predictions" in bridge.groups_of(both)
     assert len(held_out(both)) == 3
@@ -51,7 +51,7 @@ def test_training_rows_stay_marked_and_new_rows_come_first(fitted):
     "labels", [["é", "a/b"], [True, False], [7, 3], np.array(["x", 1], object)]
 )
 def test_everything_survives_a_file_that_arviz_opens(labels, tmp_path):
-    pred = Predictive.from_logits(normal(4, 5, 2), labels=labels).replace(
+    pred = Predictive.from_logits(normal(4, 5, 2), labels=labels)._replace(
         chains=2, sites={"net/h": normal(4, 5, 3)}, global_sites={"logits": normal(4)}
     )
     y = pred.sample(seed=0)[0]
@@ -83,9 +83,9 @@ def test_diagnostics_see_stuck_and_sticky_chains():
     loc[2000:, 1] += 3
     loc[:, 2] = signal.lfilter([1], [1, -0.8], loc[:, 2])
     pred = Predictive.from_gaussian(loc, 1.0)
-    table = pred.replace(chains=2).diagnostics()
+    table = pred._replace(chains=2).diagnostics()
     assert table.r_hat[0] < 1.01 < 1.5 < table.r_hat[1]
     np.testing.assert_allclose(table.ess_bulk[[0, 2]], [4000, 4000 / 9], rtol=0.25)
     assert set(pred.diagnostics()) == {"ess_bulk", "ess_tail"}
-    classes = Predictive.from_logits(loc[:, None], labels=list("abc")).replace(chains=2)
+    classes = Predictive.from_logits(loc[:, None], labels=list("abc"))._replace(chains=2)
     assert classes.diagnostics().r_hat.sel({"class": "b"}) > 1.2

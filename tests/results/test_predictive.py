@@ -5,8 +5,9 @@ import pytest
 import torch
 from scipy import special, stats
 
-from bayesnets.results import families, predictive
+from bayesnets.results import chunks, families
 from bayesnets.results.predictive import Predictive
+from bayesnets.results.targets import targets_of
 from tests.results.simulated import normal
 
 
@@ -39,7 +40,7 @@ def test_results_do_not_depend_on_the_chunk_size(monkeypatch):
         return np.r_[np.ravel(found), pred.log_prob(y), pred.joint_log_prob(y)]
 
     whole = summaries()
-    monkeypatch.setattr(predictive, "CHUNK", 40)
+    monkeypatch.setattr(chunks, "CHUNK", 40)
     np.testing.assert_allclose(summaries(), whole, rtol=1e-12)
 
 
@@ -56,7 +57,7 @@ def test_summaries_are_float64_and_cannot_be_spoilt_from_outside():
 def test_rows_can_be_selected(rows):
     loc, index = normal(3, 5), np.atleast_1d(np.arange(5)[rows])
     whole = Predictive.from_gaussian(loc, 1.0)
-    pred = whole.replace(training=True, sites={"h": loc}, global_sites={"g": loc})[rows]
+    pred = whole._replace(training=True, sites={"h": loc}, global_sites={"g": loc})[rows]
     np.testing.assert_allclose(pred.mean, loc.mean(0)[index])
     np.testing.assert_allclose(pred.quantile(0.2), whole.quantile(0.2)[index])
     np.testing.assert_array_equal(pred.sites["h"], loc[:, index])
@@ -75,7 +76,7 @@ def test_shared_parameters_stay_shared():
 
 def test_concatenation_keeps_differences_and_refuses_mismatches():
     narrow, wide = (Predictive.from_gaussian([0.0, 0.0], scale) for scale in (1.0, 2.0))
-    joined = Predictive.concatenate([narrow, wide.replace(training=True)])
+    joined = Predictive.concatenate([narrow, wide._replace(training=True)])
     assert (joined.std.tolist(), joined.training) == ([1, 1, 2, 2], True)
     with pytest.raises(ValueError, match="agree in draws: 1 and 2"):
         Predictive.concatenate([narrow, Predictive.from_gaussian(normal(2, 2), 1.0)])
@@ -114,10 +115,10 @@ def test_targets_may_be_kept_in_any_way(keep):
 @pytest.mark.parametrize("labels", [["b", "a"], [True, False], [7, 3]])
 def test_labels_stand_for_classes(labels):
     pred = Predictive.from_probs([[1.0, 0.0], [0.0, 1.0]], labels=labels)
-    assert pred.targets(pd.Categorical(labels[::-1])).tolist() == [1, 0]
+    assert targets_of(pred, pd.Categorical(labels[::-1])).tolist() == [1, 0]
     assert pred.sample()[0].tolist() == labels
     with pytest.raises(ValueError, match="unknown label 'z'"):
-        pred.targets(np.array([labels[0], "z"], object))
+        targets_of(pred, np.array([labels[0], "z"], object))
 
 
 NUMBERS, CLASSES = Predictive.from_gaussian([0.0, 1.0], 1.0), Predictive.from_probs([0.2, 0.7])
@@ -139,7 +140,7 @@ COUNTS = Predictive(families.Poisson(), {"rate": np.ones((1, 2))})
         (lambda: Predictive.from_gaussian(np.zeros((3, 3)), np.ones(3)), "first axis or the last"),
         (lambda: Predictive.from_samples(normal(3, 2)).log_prob([0, 0]), "no density"),
         (lambda: Predictive(families.Poisson(), {"rate": [[np.nan]]}), "'rate' contains NaN"),
-        (lambda: NUMBERS.replace(chains=2), "equal chains"),
+        (lambda: NUMBERS._replace(chains=2), "equal chains"),
         (lambda: NUMBERS.log_prob([0.0]), r"\(1,\).*\(2,\)"),
         (lambda: NUMBERS.log_prob([0.0, np.nan]), "NaN .first at index 1"),
         (lambda: NUMBERS.log_prob(["0", "1"]), "real numbers"),

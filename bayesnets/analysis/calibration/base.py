@@ -1,6 +1,7 @@
 """What all calibrators share: checks, saving and loading."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -10,11 +11,12 @@ import xarray as xr
 from bayesnets.analysis.inputs import for_classes, for_numbers, held_out
 from bayesnets.results import files
 from bayesnets.results.predictive import Predictive
+from bayesnets.results.targets import targets_of
 
 State = dict[str, np.ndarray]
 
 
-class Calibrator:
+class Calibrator(ABC):
     """A map between predictives. A subclass learns named arrays, and applies them."""
 
     _kind: ClassVar[str]  # names the calibrator in its files, so it never changes
@@ -30,7 +32,7 @@ class Calibrator:
     def fit(self, pred: Any, y: Any) -> Self:
         """Learn from predictions for held-out rows and their targets, and return self."""
         pred = self._accept(held_out(pred))
-        self._learned, self._layout = self._fit(pred, pred.targets(y)), _layout_of(pred)
+        self._learned, self._layout = self._fit(pred, targets_of(pred, y)), _layout_of(pred)
         return self
 
     def transform(self, pred: Any) -> Predictive:
@@ -70,11 +72,13 @@ class Calibrator:
     def _accept(self, pred: Any) -> Predictive:
         return (for_classes if self._for_classes else for_numbers)(pred, type(self).__name__)
 
+    @abstractmethod
     def _fit(self, pred: Predictive, y: np.ndarray) -> State:
-        raise NotImplementedError
+        """Learn from checked predictions and targets."""
 
+    @abstractmethod
     def _transform(self, pred: Predictive, state: State) -> Predictive:
-        raise NotImplementedError
+        """Apply what `_fit` learned."""
 
 
 def best_factor(loss: Callable[[float], float]) -> float:

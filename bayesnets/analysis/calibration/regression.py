@@ -5,6 +5,7 @@ from scipy import special
 
 from bayesnets.analysis.calibration.base import Calibrator, State, best_factor
 from bayesnets.results.arrays import compact
+from bayesnets.results.chunks import first_chunk, map_rows
 from bayesnets.results.families import LocationScale, Recalibrated
 from bayesnets.results.predictive import Predictive
 
@@ -53,7 +54,7 @@ class ScaleRecalibration(Calibrator):
             "loc": centre + factor * (loc - centre),
             "scale": np.broadcast_to(factor * compact(pred.arrays["scale"]), loc.shape),
         }
-        return pred.replace(parameters=pred.arrays | stretched)
+        return pred._replace(parameters=pred.arrays | stretched)
 
 
 class QuantileRecalibration(Calibrator):
@@ -78,7 +79,7 @@ class QuantileRecalibration(Calibrator):
 
     def _accept(self, pred: object) -> Predictive:
         pred = super()._accept(pred)
-        family, some = pred.family, next(pred.chunks())[1]
+        family, some = pred.family, first_chunk(pred)
         if family.is_discrete(some) or not family.has_exact_cdf(some):
             raise ValueError(
                 "QuantileRecalibration needs a continuous predictive with a cdf in closed form, "
@@ -90,7 +91,7 @@ class QuantileRecalibration(Calibrator):
 
     def _fit(self, pred: Predictive, y: np.ndarray) -> State:
         n = len(y)
-        probits = pred.map_rows(pred.family.probit, y).reshape(n, -1)
+        probits = map_rows(pred, pred.family.probit, y).reshape(n, -1)
         if np.abs(probits).max() >= pred.family.probit_limit:
             raise ValueError(
                 "Some targets lie so far out that the predictive's cdf rounds to 0 or 1. Widen it "

@@ -7,6 +7,7 @@ from scipy import special
 
 from bayesnets.analysis.calibration.base import Calibrator, State, best_factor
 from bayesnets.results.arrays import compact
+from bayesnets.results.chunks import map_rows
 from bayesnets.results.predictive import Predictive
 
 
@@ -43,7 +44,7 @@ class TemperatureScaling(Calibrator):
                 per_draw = pred.family.log_prob({"logits": p["logits"] / temperature}, y)
                 return special.logsumexp(per_draw, 0) - np.log(pred.draws)
 
-            return pred.map_rows(of_chunk, y)
+            return map_rows(pred, of_chunk, y)
 
         possible = np.isfinite(log_probs(1.0))
         if not possible.all():
@@ -67,4 +68,4 @@ class TemperatureScaling(Calibrator):
     def _transform(self, pred: Predictive, state: State) -> Predictive:
         logits = pred.arrays["logits"]
         scaled = compact(logits) / state["temperature"]
-        return pred.replace(parameters={"logits": np.broadcast_to(scaled, logits.shape)})
+        return pred._replace(parameters={"logits": np.broadcast_to(scaled, logits.shape)})

@@ -7,7 +7,6 @@ a calibration set (`split`), every fold in turn (`cross`), or the recent past (`
 
 from bayesnets.analysis.conformal.adaptive import AdaptiveConformal
 from bayesnets.analysis.conformal.cross import CrossConformal
-from bayesnets.analysis.conformal.ranks import TooFewRowsWarning
 from bayesnets.analysis.conformal.report import coverage_report
 from bayesnets.analysis.conformal.split import SplitConformal
 
@@ -15,6 +14,5 @@ __all__ = [
     "AdaptiveConformal",
     "CrossConformal",
     "SplitConformal",
-    "TooFewRowsWarning",
     "coverage_report",
 ]

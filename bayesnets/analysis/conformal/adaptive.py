@@ -24,6 +24,7 @@ from bayesnets.analysis.conformal.regions import Region, as_region, concatenate,
 from bayesnets.analysis.conformal.scores import NestedIntervals, NestedSets
 from bayesnets.analysis.inputs import as_predictive, held_out
 from bayesnets.options import check_count
+from bayesnets.results.targets import targets_of
 
 _SHORTEST_WINDOW = 100
 _HEAD_START = 100  # the automatic rate begins as if it had seen this many outcomes
@@ -122,7 +123,7 @@ class AdaptiveConformal(Conformal):
             updates came in between. Without it rows are judged by what `predict` would give now.
         """
         pred = held_out(pred)
-        nested, targets = self._nested_as_fitted(pred), pred.targets(y)
+        nested, targets = self._nested_as_fitted(pred), targets_of(pred, y)
         region = as_region(nested.region(self._thresholds()))
         if issued is not None:
             expected, region = np.shape(region), as_region(issued)
@@ -137,7 +138,7 @@ class AdaptiveConformal(Conformal):
         Each outcome arrives after ``delay`` further predictions. All have been learned at the end.
         """
         pred, delay = held_out(pred), check_count(delay, "delay", 0)
-        nested, targets = self._nested_as_fitted(pred), pred.targets(y)
+        nested, targets = self._nested_as_fitted(pred), targets_of(pred, y)
         issued: list[Region] = []
         highest = -np.inf
 

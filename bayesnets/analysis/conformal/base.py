@@ -20,7 +20,7 @@ from bayesnets.analysis.conformal.scores import (
 from bayesnets.options import check_choice, check_count, check_positive
 from bayesnets.results import files
 from bayesnets.results.predictive import Predictive
-from bayesnets.results.targets import labels_to_json
+from bayesnets.results.targets import labels_to_json, targets_of
 
 
 class Conformal:
@@ -95,7 +95,7 @@ class Conformal:
 
     def _calibration(self, pred: Predictive, y: Any) -> tuple[np.ndarray, np.ndarray, dict]:
         """The rows' scores, their encoded targets, and the layout that later rows must share."""
-        nested, targets = self._nested(pred), pred.targets(y)
+        nested, targets = self._nested(pred), targets_of(pred, y)
         return nested.scores(targets), targets, _layout(pred, nested)
 
     def _nested_as_fitted(self, pred: Predictive) -> NestedIntervals | NestedSets:

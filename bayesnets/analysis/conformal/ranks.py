@@ -8,11 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from bayesnets.errors import TooFewRowsWarning
 from bayesnets.options import check_level
-
-
-class TooFewRowsWarning(UserWarning):
-    """Too few rows back the level, so an interval is infinite or a set holds every class."""
 
 
 def exact_level(level: float | Fraction) -> Fraction:

@@ -5,9 +5,10 @@ Around the mode θ*, the posterior is taken to be Gaussian, with the precision
     H = Σₙ Jₙᵀ Λₙ Jₙ + P.
 
 Jₙ is the Jacobian of the likelihood's parameters for row n, Λₙ their Fisher information
-(``fisher``), and P the prior's curvature (``prior``). ``plan`` cuts H into ``blocks``, for which
-``taps`` finds the layers; ``curvature`` fills them in one sweep; ``evidence`` tunes the prior and
-the noise, under one ``restraint``; and ``method`` puts the steps in order.
+(``fisher``), and P the prior's curvature (``prior``). ``anatomy`` finds the layers through
+``taps``, and ``plan`` cuts H into ``blocks``; ``curvature`` fills them in one sweep; ``newton``
+polishes the mode; ``evidence`` tunes the prior and the noise, under one ``restraint``; and
+``method`` puts the steps in order.
 """
 
 from bayesnets.infer.laplace.method import Laplace

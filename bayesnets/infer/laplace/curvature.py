@@ -12,9 +12,10 @@ from bayesnets.engine.inputs import Inputs, apply
 from bayesnets.engine.loop import progress_bar
 from bayesnets.engine.replay import Replay
 from bayesnets.errors import DivergenceError
+from bayesnets.infer.laplace.anatomy import Anatomy, leaves, matrix_of, run, sites_of
 from bayesnets.infer.laplace.blocks import Dense, Diagonal, Kronecker, LowRank, Spectrum
 from bayesnets.infer.laplace.fisher import Fisher, Parameters
-from bayesnets.infer.laplace.plan import Anatomy, Plan, leaves, matrix_of, run, sites_of
+from bayesnets.infer.laplace.plan import Plan
 from bayesnets.infer.laplace.prior import curvature_of, positive_part
 from bayesnets.infer.laplace.taps import Call, Taps
 from bayesnets.infer.problem import Problem

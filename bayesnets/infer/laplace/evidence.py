@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from bayesnets.engine.derivatives import value_and_grad
+from bayesnets.infer.laplace.anatomy import Anatomy, run
 from bayesnets.infer.laplace.blocks import Subspace
 from bayesnets.infer.laplace.curvature import Curvature
 from bayesnets.infer.laplace.fisher import Fisher
-from bayesnets.infer.laplace.plan import Anatomy, run
 from bayesnets.results.draws import Gaussian, Rotation
 
 _WIDEST = 15.0  # bounds log α and log t

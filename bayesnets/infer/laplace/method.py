@@ -10,10 +10,11 @@ from torch import Tensor
 from bayesnets.engine.density import Density
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer import collect
+from bayesnets.infer.laplace.anatomy import Anatomy
 from bayesnets.infer.laplace.curvature import Curvature, Sweep
 from bayesnets.infer.laplace.evidence import Evidence, Noise, find_noise
 from bayesnets.infer.laplace.newton import polish
-from bayesnets.infer.laplace.plan import Anatomy, Plan, choose_sites, make_plan
+from bayesnets.infer.laplace.plan import Plan, choose_sites, make_plan
 from bayesnets.infer.laplace.restraint import restrained
 from bayesnets.infer.method import Method
 from bayesnets.infer.optimiser import Trained, minimise, negative_log_joint, settle

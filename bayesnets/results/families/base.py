@@ -1,5 +1,6 @@
 """What every family can do."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,7 +15,7 @@ Parameters = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Family:
+class Family(ABC):
     """A kind of likelihood, without its parameters.
 
     `log_prob`, `moments` and `sample` answer per draw. `cdf`, `probit` and `quantile` answer for
@@ -69,13 +70,13 @@ class Family:
         distribution = self.distribution(as_tensors(p))
         return distribution.mean.numpy(), distribution.variance.numpy()
 
+    @abstractmethod
     def sample(self, p: Parameters, rng: np.random.Generator) -> np.ndarray:
         """Give one target for each draw and row."""
-        raise NotImplementedError
 
     def cdf(self, p: Parameters, y: np.ndarray) -> np.ndarray:
         """Give the mixture's P(Y ≤ y), with the shape of `y`."""
-        raise NotImplementedError
+        raise ValueError(f"A {self.name} predictive has no cdf.")
 
     def quantile(self, p: Parameters, q: np.ndarray) -> np.ndarray:
         """Give the mixture's quantiles at the levels `q`: `(len(q), obs, ...)`."""
@@ -87,7 +88,7 @@ class Family:
 
     def from_probit(self, p: Parameters, z: np.ndarray | float) -> np.ndarray:
         """Invert `probit`, for one `z` or one per row and output."""
-        raise NotImplementedError
+        raise ValueError(f"A {self.name} predictive has no continuous cdf to invert.")
 
     def rescale(self, p: Parameters, shift: np.ndarray, scale: np.ndarray) -> Parameters:
         """Give the parameters of `shift + scale * Y`."""

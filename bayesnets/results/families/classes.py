@@ -1,5 +1,7 @@
 """Families over classes. Logits may be infinite, so that probabilities can be exactly 0 or 1."""
 
+from abc import abstractmethod
+
 import numpy as np
 import torch
 from scipy import special
@@ -12,13 +14,13 @@ class ClassFamily(Family):
 
     parameters = ("logits",)
 
+    @abstractmethod
     def classes(self, p: Parameters) -> int:
         """Count the classes."""
-        raise NotImplementedError
 
+    @abstractmethod
     def log_probs(self, p: Parameters) -> np.ndarray:
         """Give the log-probability of every class: `(draw, obs, ..., class)`."""
-        raise NotImplementedError
 
     def probs(self, p: Parameters) -> np.ndarray:
         """Give the probability of every class: `(draw, obs, ..., class)`."""

@@ -1,5 +1,7 @@
 """Symmetric location-scale families."""
 
+from abc import abstractmethod
+
 import numpy as np
 import torch
 from scipy import special
@@ -11,13 +13,13 @@ from bayesnets.results.families.student_cdf import student_cdf
 class LocationScale(Family):
     """Y = loc + scale * noise, where the noise is symmetric about zero."""
 
+    @abstractmethod
     def noise_cdf(self, p: Parameters, t: np.ndarray) -> np.ndarray:
         """Give P(noise ≤ t) per draw, to full relative precision in the lower tail."""
-        raise NotImplementedError
 
+    @abstractmethod
     def noise_bounds(self, p: Parameters, z: np.ndarray) -> tuple[np.ndarray, ...]:
         """Give values between which every draw's noise quantile at level Φ(z) lies."""
-        raise NotImplementedError
 
     def cdf(self, p: Parameters, y: np.ndarray) -> np.ndarray:
         """Average the draws' distribution functions."""

@@ -1,5 +1,7 @@
 """Families over 0, 1, 2, ..."""
 
+from abc import abstractmethod
+
 import numpy as np
 import torch
 from scipy import special
@@ -10,9 +12,9 @@ from bayesnets.results.families.base import Family, Parameters, mixture_moments
 class CountFamily(Family):
     """A family of counts whose variance is finite."""
 
+    @abstractmethod
     def count_cdf(self, p: Parameters, k: np.ndarray) -> np.ndarray:
         """Give P(Y ≤ k) per draw, for whole k ≥ 0."""
-        raise NotImplementedError
 
     def is_discrete(self, p: Parameters) -> bool:
         """Counts are whole numbers."""

@@ -27,7 +27,7 @@ def test_saving_loading_and_misuse(calibrator, suited, unsuited, tmp_path):
     fitted = calibrator().fit(pred, y)
     expected = fitted.transform(pred).log_prob(y)
     for arguments, message in [
-        ((pred.replace(training=True), y), "training rows"),
+        ((pred._replace(training=True), y), "training rows"),
         ((pred, y[1:]), r"\(59,\)"),
         (unsuited, f"{calibrator.__name__} needs a"),
     ]:
@@ -36,13 +36,13 @@ def test_saving_loading_and_misuse(calibrator, suited, unsuited, tmp_path):
     fitted.save(path)
     loaded = calibrator.load(path)
     np.testing.assert_array_equal(loaded.transform(pred).log_prob(y), expected)
-    assert loaded.transform(pred.replace(training=True)).training
+    assert loaded.transform(pred._replace(training=True)).training
 
 
 def test_other_classes_are_refused():
     fitted = analysis.PlattScaling().fit(*CLASSES)
     with pytest.raises(ValueError, match=r"fitted with classes \['a', 'b', 'c'\]"):
-        fitted.transform(CLASSES[0].replace(labels=list("cba")))
+        fitted.transform(CLASSES[0]._replace(labels=list("cba")))
 
 
 def test_a_file_of_format_version_1_opens():

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bayesnets import Predictive
-from bayesnets.analysis import AdaptiveConformal, SplitConformal, TooFewRowsWarning
+from bayesnets.analysis import AdaptiveConformal, SplitConformal
+from bayesnets.errors import TooFewRowsWarning
 from tests.analysis.conformal.cases import classes, inside, standard
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The working level")

@@ -14,7 +14,8 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.svm import LinearSVC
 
 from bayesnets import Predictive
-from bayesnets.analysis import CrossConformal, TooFewRowsWarning
+from bayesnets.analysis import CrossConformal
+from bayesnets.errors import TooFewRowsWarning
 from tests.analysis.conformal.cases import classes, gaussian, inside
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -87,7 +87,7 @@ def test_a_class_that_the_model_slights_is_covered_per_class():
         assert_mean_within(covered.reshape(REPEATS, -1).mean(axis=1), EXACT)
 
 
-@pytest.mark.filterwarnings("ignore::bayesnets.analysis.TooFewRowsWarning")
+@pytest.mark.filterwarnings("ignore::bayesnets.errors.TooFewRowsWarning")
 def test_weights_restore_coverage_under_covariate_shift():
     rng = np.random.default_rng(5)
     x_old, x_new = rng.normal(0, 1, REPEATS * 100), rng.normal(0.8, 1, REPEATS * 10)

@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from bayesnets import Predictive
-from bayesnets.analysis import SplitConformal, TooFewRowsWarning
+from bayesnets.analysis import SplitConformal
+from bayesnets.errors import TooFewRowsWarning
 from tests.analysis.conformal.cases import classes, gaussian, inside, standard
 
 pytestmark = pytest.mark.filterwarnings("error")
