@@ -8,10 +8,7 @@ Times are processor seconds on one thread.
 """
 
 import gzip
-import importlib
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -38,16 +35,6 @@ def fit_trained(model, loader, method):
     return bn.fit(model, loader, method=method, init="trained", seed=0, progress=False)
 
 
-def import_peer():
-    """Import laplace-torch, whose module has this script's name."""
-    path, here = sys.path, Path(__file__).resolve().parent
-    sys.path = [folder for folder in path if Path(folder).resolve() != here]
-    try:
-        return importlib.import_module("laplace")
-    finally:
-        sys.path = path
-
-
 def digit_images(args):
     """Return images, labels, and images of something else: glyphs, or digits upside down."""
     if args.quick:
@@ -65,6 +52,8 @@ def unusualness(pred):
 
 
 def digits(args, seed):
+    from laplace import Laplace  # the peer, which the ResNet run must not count in its memory
+
     x, y, other = digit_images(args)
     order = np.random.default_rng(seed).permutation(len(x))
     x, y, other = (
@@ -95,7 +84,7 @@ def digits(args, seed):
 
     plain = (bn.Predictive.from_logits(net(rows).detach()) for rows in (x[cut:], other))
     results = {"the network": scores(*plain)}
-    peer = import_peer().Laplace(net, "classification", "all", "kron")
+    peer = Laplace(net, "classification", "all", "kron")
     model = bn.BNN(net, bn.nn.Categorical())
     for weights in ("all", "last"):
         method = bn.infer.Laplace(weights=weights, structure="kronecker", tune=True)
