@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import make_blobs
 from torch import nn
 
 import bayesnets as bn
@@ -268,6 +269,24 @@ def test_a_few_rows_do_not_wash_out_a_classifier_trained_on_many():
     assert agreement(True) < 0.2
     with pytest.warns(UserWarning, match="wash out"):
         assert agreement(None) > 0.8
+
+
+@pytest.mark.filterwarnings("error::bayesnets.errors.ConvergenceWarning")
+def test_a_network_that_is_rightly_sure_stays_sure():
+    x, y = map(torch.tensor, make_blobs(400, 5, centers=4, center_box=(-4, 4), random_state=0))
+    x, net = x.float() / 3, bn.nn.MLP(5, (32,), 4)
+    optimiser = torch.optim.Adam(net.parameters(), 0.01)
+    for _ in range(300):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(net(x[:100]), y[:100]).backward()
+        optimiser.step()
+
+    def gap(tune):
+        model, method = bn.BNN(net, bn.nn.Categorical()), Laplace(tune=tune, draws=200)
+        posterior = bn.fit(model, x[:100], y[:100], method=method, init="trained", seed=0)
+        return bn.analysis.ece(posterior.predict(x[100:]), y[100:])
+
+    assert gap(None) < 0.12 < 0.25 < gap(True)
 
 
 @pytest.mark.filterwarnings("ignore:The prior that maximises")
