@@ -19,6 +19,7 @@ from bayesnets.infer.checkpoint import Checkpoint, digest
 from bayesnets.infer.intake import checked_stream, checked_table, first_batch
 from bayesnets.infer.method import Method, as_method
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.raw_targets import check_reached
 from bayesnets.infer.stopping import Validation
 from bayesnets.options import check_choice, check_count
 from bayesnets.results.posterior import Posterior, extended
@@ -141,6 +142,7 @@ def fit(
         identify, device = partial(_identity, problem, method, engine), inspected.device
         with journal.guarding(identify, device), (root / "method").as_default(device):
             posterior = method._fit(problem)
+            check_reached(problem, posterior)
     posterior.method, posterior.engine = method.name, runner.engine_used
     posterior._extension = extension
     if not inspected.structure.is_row_wise:

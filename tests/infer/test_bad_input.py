@@ -167,6 +167,19 @@ def test_a_fit_that_diverges_says_so(engine, likelihood):
         fit(small_bnn(likelihood), X, Y, method=SVI(steps=20, lr=1e4), engine=engine)
 
 
+@pytest.mark.parametrize(("method", "shift", "scale"), [("svi", 3e5, 8e4), ("map", 300, 200)])
+def test_a_fit_that_misses_targets_in_raw_units_says_so(method, shift, scale):
+    with pytest.warns(ConvergenceWarning, match="does not explain its own training rows"):
+        bn.fit(small_bnn(), X, shift + scale * Y, method=method, seed=0)
+
+
+@pytest.mark.filterwarnings("error::bayesnets.errors.ConvergenceWarning")
+def test_raw_units_are_fine_under_a_model_that_expects_them():
+    model = small_bnn(lambda output: torch.distributions.Normal(150 + 70 * output, 14.0))
+    posterior = bn.fit(model, X, 150 + 70 * Y, method="map", seed=0)
+    assert bn.analysis.rmse(posterior.predict(X), 150 + 70 * Y) < 20
+
+
 def test_a_fit_that_runs_out_of_steps_says_so():
     model = bn.BNN(nn.Linear(2, 1), bn.nn.Gaussian(1.0), bn.nn.NormalPrior(1e4))
     with pytest.warns(ConvergenceWarning, match="still moving"):

@@ -1,0 +1,43 @@
+"""Notice a fit that never reached targets in raw units.
+
+Defaults suit targets of about unit size. Given prices, an optimiser stops far short of them, or
+with a noise that is still far too small, and its loss does not show which.
+"""
+
+import warnings
+
+import numpy as np
+
+from bayesnets.errors import ConvergenceWarning
+from bayesnets.infer.problem import Problem
+from bayesnets.results.families import LocationScale
+from bayesnets.results.posterior import Posterior
+
+_RAW = 10.0  # standardised targets are never this large on average
+_FEWEST_ROWS, _DRAWS = 8, 8
+
+
+def check_reached(problem: Problem, posterior: Posterior) -> None:
+    """Warn if most of a few training rows lie far from their own predictions."""
+    rows = problem.some_rows
+    rows = rows.take(rows.weight > 0) if problem.model.structure.is_row_wise else rows
+    is_raw = len(rows.y) >= _FEWEST_ROWS and (rows.y.double().abs().mean(0) > _RAW).any()
+    if not (is_raw and problem.model.structure.has_plain_likelihood):
+        return
+    numbers = range(min(_DRAWS, posterior.draws.count))
+    family, outputs = posterior._evaluate(problem.model, rows.x, numbers)
+    if not isinstance(family, LocationScale):
+        return
+    loc, scale = (outputs["parameters"][name].astype(float) for name in ("loc", "scale"))
+    y = rows.y.double().cpu().numpy().reshape(loc.shape[1:])
+    errors, spread = np.abs(y - loc.mean(0)), np.sqrt((scale**2).mean(0) + loc.var(0))
+    is_overconfident = np.median(errors / spread, 0) > 2  # a sound fit gives two thirds
+    is_worse_than_a_constant = (np.median(errors, 0) > 3 * y.std(0)) & (y.std(0) > 0)
+    if (is_overconfident | is_worse_than_a_constant).any():
+        warnings.warn(
+            "This fit does not explain its own training rows: they miss their predictions by "
+            f"about {np.median(errors):.3g}, with a predicted spread of {np.median(spread):.3g}. "
+            "Standardise y, and get its units back with pred.rescaled(shift, scale).",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
