@@ -43,9 +43,12 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
     Examples
     --------
     >>> x = np.linspace(-1, 1, 40)[:, None]
-    >>> model = BayesianClassifier(effort=0.2, random_state=0)
-    >>> model.fit(x, np.where(x[:, 0] > 0, "high", "low")).predict([[-0.8], [0.8]]).tolist()
+    >>> y = np.where(x[:, 0] + np.random.default_rng(0).normal(0, 0.3, 40) > 0, "high", "low")
+    >>> model = BayesianClassifier(random_state=0).fit(x, y)
+    >>> model.predict([[-0.8], [0.8]]).tolist()
     ['low', 'high']
+    >>> model.predict_proba([[0.8]]).round(), model.predict_set([[0.8]], 0.7)
+    (array([[1., 0.]]), array([[ True, False]]))
     """
 
     _kind = "classifier"

@@ -46,6 +46,13 @@ class Method(ABC):
         Steps between kept draws.
     chains, members
         Independent runs: Markov chains, or optimised networks.
+
+    Examples
+    --------
+    >>> import dataclasses, bayesnets as bn
+    >>> method = dataclasses.replace(bn.infer.SVI(steps=1000), batch_size=64)
+    >>> isinstance(method, Method), method.name, method.steps
+    (True, 'svi', 1000)
     """
 
     name: ClassVar[str]

@@ -54,8 +54,8 @@ class Posterior:
     >>> x = torch.linspace(-1, 1, 20)[:, None]
     >>> model = bn.BNN(torch.nn.Linear(1, 1), bn.nn.Gaussian(scale=0.1))
     >>> posterior = bn.fit(model, x, 2 * x, method="svi", seed=0)
-    >>> posterior.draws["weight"].shape
-    torch.Size([200, 1, 1])
+    >>> isinstance(posterior, bn.Posterior), posterior.draws["weight"].shape
+    (True, torch.Size([200, 1, 1]))
     >>> posterior.predict([[0.5]]).mean.round(1)
     array([1.])
     """

@@ -19,8 +19,9 @@ class ScaleRecalibration(Calibrator):
     --------
     >>> from bayesnets import Predictive
     >>> pred = Predictive.from_gaussian([0.0, 0.0], 1.0)
-    >>> ScaleRecalibration().fit(pred, [-3.0, 3.0]).transform(pred).std.round(3)
-    array([3., 3.])
+    >>> scaling = ScaleRecalibration().fit(pred, [-3.0, 3.0])
+    >>> round(float(scaling.factor_), 3), scaling.transform(pred).std.round(3)
+    (3.0, array([3., 3.]))
     """
 
     _kind = "scale recalibration"
