@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 # The jobs below are many small ones side by side, where more threads only get in each other's way.
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: quickstart test lint studies
+.PHONY: quickstart test lint examples studies site
 
 quickstart: $(VENV)/.package
 	$(BIN)/python inference/quickstart.py
@@ -22,6 +22,17 @@ lint: $(VENV)/.tests
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The code in the README and the manual.
+examples: $(VENV)/.tests
+	$(BIN)/pytest -n auto docs/tools/examples.py
+
+# A tutorial runs again only if it or the library has changed.
+TUTORIALS := $(patsubst %.py,build/%.md,$(wildcard tutorials/*.py))
+site: $(TUTORIALS)
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+build/tutorials/%.md: tutorials/%.py docs/tools/render.py $(shell find bayesnets -name '*.py') $(VENV)/.tests
+	PATH="$(abspath $(BIN)):$$PATH" python docs/tools/render.py $< $(@D)
 
 # The short form of every study, to show that each still runs.
 STUDIES := $(patsubst inference/%.py,study-%,$(shell grep -l '^if __name__' inference/*.py))

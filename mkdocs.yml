@@ -1,0 +1,85 @@
+site_name: bayesnets
+site_description: Make a neural network say how sure it is.
+strict: true
+use_directory_urls: false  # so that the site also opens from a folder
+exclude_docs: tools/
+hooks: [docs/tools/hooks.py]
+
+theme:
+  name: material
+  font: false  # no requests to other hosts
+  features: [content.code.copy, navigation.footer, navigation.tabs, navigation.top]
+extra_css: [style.css]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            filters: ["!^_"]
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+# The hooks make index.md, gallery.md, tutorials/ and reference/ from the rest of the project.
+nav:
+  - Home: index.md
+  - Tutorials:
+      - tutorials/index.md
+      - tutorials/01_first_network.md
+      - tutorials/02_pyro_model.md
+      - tutorials/03_every_method.md
+      - tutorials/04_medical_diagnosis.md
+      - tutorials/05_financial_risk.md
+      - tutorials/06_safety_critical_vision.md
+      - tutorials/07_joint_predictions.md
+      - tutorials/08_active_learning.md
+  - Fitting:
+      - concepts.md
+      - models.md
+      - gallery.md
+      - methods.md
+      - estimators.md
+      - laplace.md
+      - epistemic.md
+      - layers.md
+      - long-runs.md
+      - posterior.md
+  - Using predictions:
+      - predictive.md
+      - calibration.md
+      - conformal.md
+      - ood.md
+      - decisions.md
+  - Project:
+      - limits.md
+      - benchmarks.md
+      - engine.md
+      - compatibility.md
+      - architecture.md
+  - Reference:
+      - reference/bayesnets.md
+      - reference/nn.md
+      - reference/infer.md
+      - reference/analysis.md
+      - reference/decisions.md
+      - reference/plots.md
+      - reference/errors.md
