@@ -78,7 +78,8 @@ plt.show()
 #
 # Many sets of weights fit these rows about equally well. The **posterior** weighs each by its fit
 # and by the prior. We cannot write it down, but we can take **draws** from it, and each draw is a
-# whole network. Changing one word does that.
+# whole network. Changing one word does that: `"mclmc"` is a *sampler*, which wanders among the
+# weights that fit.
 
 # %%
 posterior = bn.fit(model, x, y, method="mclmc", seed=0)
@@ -93,8 +94,8 @@ plt.show()
 
 # %% [markdown]
 # The draws agree where there are data, and fan out in the gap and beyond the ends. That
-# disagreement is the epistemic uncertainty. `pred` holds every draw's mean and noise, and
-# summarises them.
+# disagreement is the epistemic uncertainty. `pred` is a **`Predictive`**: it holds every draw's
+# mean and noise for these inputs, and summarises them. All the library's analysis starts from one.
 
 # %%
 ax = bn.plots.predictive_bands(pred, grid, data=(x, y))

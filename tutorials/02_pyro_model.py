@@ -51,7 +51,7 @@ grid = np.geomspace(income.min(), income.max(), 60)
 
 # %%
 def spending(noise_grows, weight_scale=1.0, hidden=4):
-    def weights(name):
+    def weights(name):  # `to_event` makes the whole vector one site
         return pyro.sample(name, dist.Normal(0.0, weight_scale).expand([hidden]).to_event(1))
 
     def model(x, y=None):
@@ -108,7 +108,7 @@ posterior = posteriors["growing noise"]
 #
 # `to_arviz` hands the draws to ArviZ, the standard tool for such checks. Look for three things:
 #
-# - **`r_hat`** compares the chains. Near 1, they agree.
+# - **`r_hat`** compares the chains. At 1 they agree, and above 1.05 or so they do not.
 # - **`ess_bulk`** is how many independent draws the chains are worth. Hundreds are enough.
 # - **The traces** should look like overlapping noise, with no trends or stuck stretches.
 

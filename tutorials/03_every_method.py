@@ -94,13 +94,15 @@ plt.show()
 # Left of the dotted line, every method follows the data. Right of it, the rise speeds up, and most
 # forecasts fall short. What differs is whether the band admits that it might. `map` has no
 # epistemic uncertainty, so its band stays as thin as the noise, and the ensemble's is hardly wider.
-# The bands of Laplace and of the full-batch samplers open year by year.
+# Those of Laplace and the full-batch samplers open year by year, as do SGHMC's and those of the
+# networks with a random input.
 #
 # ## Score them
 #
 # `evaluate` takes any number of predictives. `coverage` should be near the 90% that we asked for,
-# but a band can buy coverage by being uselessly wide. `crps` and `nll` reward being both honest and
-# sharp, and lower is better. `nll` is much the harsher on false confidence.
+# but a band can buy coverage by being uselessly wide. Two scores reward being both honest and
+# sharp, and lower is better. `crps` is like the mean absolute error, for a whole distribution.
+# `nll` is the negative log density of what happened, and is much the harsher on false confidence.
 
 # %%
 scores = bn.analysis.evaluate({name: pred[~past] for name, pred in preds.items()}, ppm[~past])
@@ -108,10 +110,10 @@ table = scores[["coverage", "width", "crps", "nll"]].join(pd.DataFrame(notes).T)
 table.sort_values("nll").round(2)
 
 # %% [markdown]
-# By `nll`, the single network is far behind Laplace and those samplers. Do not read much into the
-# order near the top. This is one series and one seed, and a method whose mean happens to bend the
-# right way scores well by luck. The manual's page on methods measures how near each one comes to
-# the exact posterior.
+# By `nll`, the single network is far behind every method whose band opens wide. Do not read much
+# into the order near the top. This is one series and one seed, and a method whose mean happens to
+# bend the right way scores well by luck. The manual's page on methods measures how near each one
+# comes to the exact posterior.
 #
 # ## Does it know that it is extrapolating?
 #
@@ -139,8 +141,9 @@ plt.show()
 # - **The posterior is only as good as the model.** This network knows nothing of emissions. Its
 #   band holds the continuations that its prior finds natural, and even an exact sampler covers too
 #   little if the world does something else.
-# - **A warning means it.** A sampler that has not mixed may have missed part of the posterior. Run
-#   it for longer before you rely on it.
+# - **A warning means it, but silence proves little.** Chains that disagree have missed part of the
+#   posterior, so run them for longer. But SGLD's band is far narrower than NUTS's here, and nothing
+#   warned.
 # - **Agreement is not knowledge.** A small ensemble's members often find nearly the same function.
 #   `Ensemble(prior_scale=...)` keeps them apart where there are no data.
 # - **Choosing a method on the test rows** makes its score optimistic, like any other tuning.
@@ -151,7 +154,9 @@ for pred in preds.values():
     assert bn.analysis.rmse(pred[past], ppm[past]) < 0.3 * scale
 assert np.mean([pred.mean[-1] < ppm[-1] for pred in preds.values()]) > 0.5
 assert scores.width["ensemble"] < 3 * scores.width["map"]
-for name in ("laplace", "mclmc", "hmc", "nuts"):
+assert scores.width["sgld"] < 0.75 * scores.width["nuts"]
+assert not notes["sgld"]["warned"]
+for name in ("laplace", "mclmc", "hmc", "nuts", "sghmc", "dropout", "epinet", "hypermodel"):
     assert preds[name].std[-1] > 5 * preds[name].std[past].mean()
     assert scores.nll["map"] > 5 * scores.nll[name]
 assert all(spread[-1] > 5 * spread[past].mean() for spread in doubt.values())

@@ -79,9 +79,10 @@ scores = bn.analysis.evaluate(preds, y[test], bins=5)
 scores[["accuracy", "nll", "ece"]].round(3)
 
 # %% [markdown]
-# The accuracies are close. The grey bars differ: the plain network puts nearly every patient at one
-# end or the other, its mistakes included. The log loss, `nll`, punishes a confident mistake, and
-# shows how much worse that is. Rescaling mends much of it, and the posterior needs no mending.
+# Dots on the diagonal are calibrated, and `ece` is the average gap between confidence and accuracy.
+# The three accuracies are close. But the plain network puts nearly every patient at one end or the
+# other, its mistakes included: some that it all but rules out have cancer. The log loss, `nll`,
+# punishes such confident mistakes. Rescaling mends that, and the posterior needs no mending.
 #
 # The long whiskers are a warning too. So few patients cannot confirm calibration in the middle of
 # the range.
@@ -113,7 +114,8 @@ report.loc[["overall", "class"]].round(2)
 # ## Refer the doubtful cases
 #
 # Suppose that we answer only the cases of which the model is surest. The **risk-coverage curve**
-# shows the error rate among those, as we answer more.
+# shows the error rate among those, as we answer more. Here, coverage means the share of cases
+# answered.
 
 # %%
 bn.plots.risk_coverage_curve({name: preds[name] for name in ("plain", "Bayesian")}, y[test])
@@ -126,9 +128,9 @@ print(
 )
 
 # %% [markdown]
-# Errors gather among the doubtful cases, so a small budget catches most of them. But a missed
-# cancer and a false alarm are not equally bad. If you can price the mistakes, take the action with
-# the least **expected cost**. These prices are made up.
+# Both models rank their cases about equally well. Errors gather among the doubtful ones, so a small
+# budget catches most of them. But a missed cancer and a false alarm are not equally bad. If you can
+# price the mistakes, take the action with the least **expected cost**. These prices are made up.
 
 # %%
 costs = {

@@ -60,6 +60,7 @@ posteriors = {
     name: bn.fit(bn.BNN(bn.nn.MLP(1, (8,), 2), likelihood), stress, loss, method=method, seed=0)
     for name, likelihood in likelihoods.items()
 }
+# The site holds the degrees of freedom beyond 2, the fewest at which a variance exists.
 df = 2 + posteriors["Student-t"].draws["extra_df"].numpy()
 print(f"Degrees of freedom: {df.mean():.1f} ± {df.std():.1f} (the truth is 3)")
 
@@ -113,9 +114,11 @@ backtest.round(2)
 # Now the desk doubles its leverage, and nobody tells the model. No posterior can foresee that: the
 # stress looks just as it did.
 #
-# **Adaptive conformal prediction** watches the breaches instead. After each one it raises its
-# limit, and on each quiet day it lowers it a little. In the long run it gets the rate that you ask
-# for, whatever the market does. We use a 95% limit, so that there are breaches enough to see.
+# Split conformal prediction, from tutorial 4, sets its threshold once, on past days. We call that
+# *fixed*. **Adaptive conformal prediction** keeps watching the breaches. After each one it raises
+# its limit, and on each quiet day it lowers it a little; `rate` sets the size of those steps. In
+# the long run it gets the share of breaches that you ask for, whatever the market does. We use a
+# 95% limit, so that there are breaches enough to see.
 
 # %%
 posterior, level, change = posteriors["Student-t"], 0.95, 600
@@ -123,6 +126,7 @@ past_stress, past_loss = market(300)
 stream_stress, stream_loss = np.hstack([market(change), market(1400, leverage=2.0)])
 past, stream = posterior.predict(past_stress), posterior.predict(stream_stress)
 
+# Score each day by its loss in predicted standard deviations, and bound only the upper side.
 options = {"level": level, "score": "normalized", "side": "upper"}
 fixed = bn.analysis.SplitConformal(**options).fit(past, past_loss)
 adaptive = bn.analysis.AdaptiveConformal(**options, rate=0.005).fit(past, past_loss)
@@ -159,8 +163,9 @@ plt.show()
 #   Try more than one, and backtest.
 # - **The adaptive promise is about the long run.** It reacts only after breaches, so it gives no
 #   cover on the day that things change, and says nothing of how large a breach is.
-# - **It may answer "infinity".** After a run of breaches, no past score is high enough. It then
-#   warns, which we silenced above, and counted instead. Treat that as a day not to trade.
+# - **It may answer "infinity".** After a run of breaches, even the worst recent day is not a high
+#   enough limit. It then warns, which we silenced above, and counted instead. Treat that as a day
+#   not to trade.
 # - **Do not shuffle time.** Fit on the past, calibrate on what came next, and test on what came
 #   after that.
 

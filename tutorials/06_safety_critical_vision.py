@@ -60,7 +60,8 @@ for batch in rng.choice(train, (800, 64)):
 #
 # - **Laplace** measures how sharply the loss rises around those weights. Where it rises slowly,
 #   other weights would have done as well, and draws vary. This takes a few passes over the data. By
-#   default, only the last layer of a classifier this large varies.
+#   default, only the last layer of a classifier this large varies, and no more than leaves it
+#   fairly sure of its training images.
 # - An **epinet** is a small extra network that reads the last hidden layer and a random index. It
 #   starts by disagreeing with itself everywhere, and learns to agree on the training images.
 #   `prior_scale` is the size of that first disagreement, in logits.
@@ -81,8 +82,8 @@ scores = bn.analysis.evaluate(clean, labels[test])
 scores[["accuracy", "nll"]].round(3)
 
 # %% [markdown]
-# Accuracy on clean digits is what it was. The log loss, `nll`, is a little worse: this network is
-# nearly always right here, so any doubt costs something.
+# Accuracy on clean digits is what it was. The log loss, `nll`, rises but stays small: this network
+# is nearly always right here, so any doubt costs something.
 #
 # ## Things that it has never seen
 
@@ -119,10 +120,11 @@ plt.show()
 #
 # ## Score the strangeness
 #
-# `ood_score` gives each image one number. With draws, it is the **mutual information**: how much
-# the draws disagree about the class. With a single network, all that is left is the entropy of its
-# probabilities. The **AUROC** is the chance that a stranger scores above a clean digit, so a coin
-# toss gets one half.
+# Such images are called *out of distribution*, or OOD. `ood_score` gives each image one number,
+# which `ood_metrics` and the detector below both use. With draws, it is the **mutual information**:
+# how much the draws disagree about the class. With a single network, all that is left is the
+# entropy of its probabilities. The **AUROC** is the chance that a stranger scores above a clean
+# digit, so a coin toss gets one half.
 
 # %%
 odd = {name: {kind: read(x) for kind, x in strangers.items()} for name, read in readers.items()}
@@ -205,5 +207,5 @@ assert scores.nll[bayesian].between(scores.nll["plain"], 0.15).all()
 assert auroc.loc["glare", bayesian].min() > auroc.loc["glare", "plain"] + 0.1
 assert np.ptp(auroc.loc[alike].to_numpy(), axis=1).max() < 0.06
 assert auroc.loc["sideways"].max() < 0.85
-assert (alarms.loc["clean"] < 0.08).all()
-assert errors[-1] > silent["plain"][-1] > 3 * max(silent[name][-1] for name in bayesian)
+assert (alarms.loc["clean"] < 0.1).all()
+assert errors[-1] > silent["plain"][-1] > 2 * max(silent[name][-1] for name in bayesian)

@@ -42,7 +42,8 @@ pred = bn.fit(model, x, y, method=bn.infer.MCLMC(chains=4), seed=0).predict(pool
 
 # %% [markdown]
 # - **Entropy** takes the points with the most total uncertainty.
-# - **BALD** takes those with the most epistemic uncertainty: the draws are each fairly sure, and
+# - **BALD** (Bayesian active learning by disagreement) takes those with the most epistemic
+#   uncertainty, which is the mutual information of tutorial 6: the draws are each fairly sure, and
 #   disagree.
 # - **BatchBALD** picks points one at a time, each for what it would add to those picked before.
 
@@ -100,7 +101,7 @@ def learning_curve(acquisition, seed):
 
 curves = {
     acquisition: np.array([learning_curve(acquisition, seed) for seed in range(3)])
-    for acquisition in ("random", "bald", "batchbald")
+    for acquisition in ("random", "entropy", "bald", "batchbald")
 }
 
 # %%
@@ -119,7 +120,8 @@ plt.show()
 
 # %% [markdown]
 # Bands span the runs. At first, random labels win. Later, read the plot sideways along the dashed
-# line: choosing well reaches the same accuracy with fewer labels, and BatchBALD with the fewest.
+# line: choosing well reaches the same accuracy with fewer labels, and ends higher. Entropy does
+# well too, since these digits have almost no ambiguous labels to mislead it.
 #
 # ## What can go wrong
 #
@@ -138,4 +140,5 @@ assert parts.total[toss_ups].mean() > 0.9 * parts.total.max()
 assert (pool[picks["bald"], 1] > -1).all()
 assert curves["random"].mean(0)[2] > curves["bald"].mean(0)[2]
 assert pool[picks["batchbald"]].std(0).sum() > 2 * pool[picks["bald"]].std(0).sum()
-assert needed["batchbald"] <= needed["bald"] < needed["random"]
+for acquisition in ("entropy", "bald", "batchbald"):
+    assert curves[acquisition].mean(0)[-1] > goal + 0.01

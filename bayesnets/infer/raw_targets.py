@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 
+from bayesnets.engine.data import Table
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer.problem import Problem
 from bayesnets.results.families import LocationScale
@@ -28,16 +29,21 @@ def check_reached(problem: Problem, posterior: Posterior) -> None:
     family, outputs = posterior._evaluate(problem.model, rows.x, numbers)
     if not isinstance(family, LocationScale):
         return
-    loc, scale = (outputs["parameters"][name].astype(float) for name in ("loc", "scale"))
+    loc, scale = (
+        outputs["parameters"][name].reshape(len(numbers), len(rows.y), -1).astype(float)
+        for name in ("loc", "scale")
+    )
     y = rows.y.double().cpu().numpy().reshape(loc.shape[1:])
     errors, spread = np.abs(y - loc.mean(0)), np.sqrt((scale**2).mean(0) + loc.var(0))
-    is_overconfident = np.median(errors / spread, 0) > 2  # a sound fit gives two thirds
-    is_worse_than_a_constant = (np.median(errors, 0) > 3 * y.std(0)) & (y.std(0) > 0)
-    if (is_overconfident | is_worse_than_a_constant).any():
+    is_missed = np.median(errors / spread, 0) > 2  # a sound fit gives two thirds
+    if isinstance(problem.data, Table):  # a loader's first rows may all be alike
+        is_missed |= (np.median(errors, 0) > 3 * y.std(0)) & (y.std(0) > 0)
+    if is_missed.any():
+        error, predicted = (np.median(a[:, is_missed.argmax()]) for a in (errors, spread))
         warnings.warn(
             "This fit does not explain its own training rows: they miss their predictions by "
-            f"about {np.median(errors):.3g}, with a predicted spread of {np.median(spread):.3g}. "
-            "Standardise y, and get its units back with pred.rescaled(shift, scale).",
+            f"about {error:.3g}, with a predicted spread of {predicted:.3g}. Standardise y, and "
+            "get its units back with pred.rescaled(shift, scale).",
             ConvergenceWarning,
             stacklevel=3,
         )

@@ -37,8 +37,8 @@ def restrained(
     if is_washed_out:
         warnings.warn(
             "The prior that maximises the evidence would wash out this classifier's predictions, "
-            f"so its precision was raised {float((found - factors)[0].exp()):,.0f}-fold. Pass all "
-            "the rows it was trained on.",
+            f"so its precision was raised {float((found - factors)[0].exp()):,.0f}-fold. If it "
+            "was trained on more rows, pass them all.",
             ConvergenceWarning,
             stacklevel=5,
         )
@@ -46,7 +46,7 @@ def restrained(
 
 
 def _shrinkage(problem: Problem, posterior: Posterior) -> Callable[[float], float]:
-    """Return the share of the logits' spread under which so much of the first class is kept."""
+    """Return a function from the first class's share to keep, to the logits' spread to allow."""
     family, outputs = posterior._evaluate(problem.model, problem.some_rows.x, range(_DRAWS))
     logits = np.maximum(outputs["parameters"]["logits"], -1e30, dtype=float)
     centre = logits.mean(0, keepdims=True)  # the network's own, as draws are mirrored
