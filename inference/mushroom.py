@@ -5,56 +5,60 @@ mushroom's 117 one-hot features. Passing pays 0. Eating pays 5, or for a poisono
 equal chance. Regret is the expected loss against an oracle. The target is that the best Thompson
 agent beats every greedy one, and the 1,630 of linear Thompson sampling.
 
-Bounded rewards can be learned as coin tosses (Agrawal and Goyal, 2012): 5 is a success, -35 is a
-failure, and 0 is a success 7 times in 8. Agents know the payoffs, and must learn which mushrooms
-are edible. All share the network, the likelihood and the training. The quick form takes two agents
-to a few simulated mushrooms.
+Agents know nothing of the payoffs, and learn the reward by regression. They share the network and
+the training, and see features centred on the mean of all mushrooms. Each one's noise and prior were
+chosen on simulated species, which --simulated runs. The quick form takes two agents to a few.
 """
+
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
-from pyro.distributions import Bernoulli
-from scipy.special import logit
 from study import Cells, estimate, output_path, parser, print_table
 
 import bayesnets as bn
 
 EAT, HIDDEN = 1, 20
-PASSING = 35 / 40
-TRAINING = {"steps": 300, "batch_size": 64, "lr": 0.01}
-BACKPROP = {"method": bn.infer.SVI(**TRAINING, draws=50)}
-EPINET = {
-    "method": bn.infer.Epinet(**TRAINING, draws=50, indices=4, hidden=(15, 15), prior_scale=3)
-}
-GREEDY = {"method": bn.infer.MAP(**TRAINING), "policy": "greedy"}
-AGENTS = {  # name: (which weights have a prior, the bandit's options)
-    "Thompson, epinet": ("all", EPINET),
-    "Thompson, Bayes by Backprop": ("last", BACKPROP),  # over all weights, it explores far too much
-    "greedy": ("all", GREEDY),
-    "5% random": ("all", GREEDY | {"epsilon": 0.05}),
+UNIT = 10  # rewards are counted in tens
+TRAINING = {"steps": 400, "batch_size": 128, "lr": 0.01}
+
+
+class Agent(NamedTuple):
+    method: bn.infer.Method
+    noise: float
+    prior_scale: float = 0.5  # of the output's weights; the hidden layer's is a quarter of it
+    policy: str = "thompson"
+    epsilon: float = 0.0
+
+
+GREEDY = Agent(bn.infer.MAP(**TRAINING), noise=1.0, policy="greedy")
+AGENTS = {
+    "Thompson, epinet": Agent(
+        bn.infer.Epinet(**TRAINING, draws=50, indices=4, hidden=(15, 15), prior_scale=0.5), 1.5
+    ),
+    # A mean-field guide overstates the doubt about familiar mushrooms, unless all is narrower.
+    "Thompson, Bayes by Backprop": Agent(
+        bn.infer.SVI(**TRAINING, draws=50, init_scale=0.03), noise=0.5, prior_scale=0.2
+    ),
+    "greedy": GREEDY,
+    "1% random": GREEDY._replace(epsilon=0.01),
+    "5% random": GREEDY._replace(epsilon=0.05),
 }
 
 
-class Edibility(torch.nn.Module):
-    """The log-odds that a mushroom is edible. Passing is as good as eating at odds of 3 to 1."""
+class Reward(torch.nn.Module):
+    """One number for passing, and what eating this mushroom adds to it."""
 
     def __init__(self, features):
         super().__init__()
         self.hidden = torch.nn.Linear(features, HIDDEN)
-        self.output = torch.nn.Linear(features + HIDDEN, 1, bias=False)
+        self.output = torch.nn.Linear(features + HIDDEN, 1)
 
     def forward(self, x):
-        # An epinet reads the last layer's input. Were that not blank for passing, it would lose its
-        # doubt about mushrooms that were only passed.
         features = torch.cat([x["mushroom"], self.hidden(x["mushroom"]).relu()], 1)
-        return logit(2 * PASSING - 1) + self.output(features * x["action"][:, None])
-
-
-def likelihood(edibility):
-    """An edible mushroom is always a success, and a poisonous one half of the time."""
-    return Bernoulli(logits=torch.nn.functional.softplus(edibility + np.log(2)))
+        return self.output(features * x["action"][:, None])
 
 
 def mushrooms(folder):
@@ -62,9 +66,24 @@ def mushrooms(folder):
     return pd.get_dummies(table.drop(columns=0)).to_numpy(float), (table[0] == "p").to_numpy()
 
 
-def simulated():
-    x = np.random.default_rng(0).integers(2, size=(500, 8))
-    return x.astype(float), x[:, 0] * x[:, 1] + x[:, 2] * x[:, 3] > 0
+def simulated(seed, rows=4000, species=24, traits=22, values=5):
+    """Related species, some common and some rare. One trait gives most of them away."""
+    rng = np.random.default_rng(seed)
+    usual = rng.dirichlet(np.full(values, 0.5), traits)
+
+    def mutant():  # a species shows one of two values of each trait
+        return rng.multinomial(1, usual, (2, traits)).argmax(-1).T
+
+    kinds = mutant()[None]
+    while len(kinds) < species:
+        child = np.where(rng.random((traits, 1)) < 0.4, mutant(), rng.choice(kinds))
+        kinds = np.append(kinds, [child], 0)
+    poisonous, is_marked = np.arange(species) % 2 == 1, rng.random(species) < 0.7
+    kinds[:, 0] = np.where(is_marked, 2 * poisonous + rng.integers(2, size=species), 4)[:, None]
+    kinds[..., 1] = np.where(rng.random((species, traits)) < 0.4, kinds[..., 0], kinds[..., 1])
+    kind = rng.choice(species, rows, p=rng.dirichlet(np.full(species, 0.4)))
+    shown = kinds[kind[:, None], np.arange(traits), rng.integers(2, size=(rows, traits))]
+    return np.eye(values)[shown].reshape(rows, -1), poisonous[kind]
 
 
 def batches(rounds):
@@ -78,31 +97,38 @@ def batches(rounds):
 
 def regrets(x, poisonous, agent, seed, rounds):
     """Each round's regret. Agents with one seed meet the same mushrooms and the same luck."""
-    rng, (bayesian, options) = np.random.default_rng(seed), AGENTS[agent]
+    rng, (method, noise, scale, policy, epsilon) = np.random.default_rng(seed), AGENTS[agent]
     met = rng.integers(len(x), size=rounds)
-    x, poisonous = x[met], poisonous[met]
-    success = rng.random((rounds, 2)) < np.where(poisonous[:, None], [PASSING, 0.5], [PASSING, 1])
+    x, poisonous = (x - x.mean(0))[met], poisonous[met]
+    payoff = np.where(poisonous & (rng.random(rounds) < 0.5), -35, 5)
 
     torch.manual_seed(seed)
-    model = bn.BNN(Edibility(x.shape[1]), likelihood, bn.nn.NormalPrior(0.5), bayesian=bayesian)
-    bandit = bn.decisions.Bandit(model, 2, **options, refit_every=1, seed=seed)
+    prior = {"hidden": bn.nn.NormalPrior(scale / 4), "output": bn.nn.NormalPrior(scale)}
+    model = bn.BNN(Reward(x.shape[1]), bn.nn.Gaussian(noise), prior)
+    bandit = bn.decisions.Bandit(
+        model, 2, method=method, policy=policy, epsilon=epsilon, refit_every=1, seed=seed
+    )
     ate = np.zeros(rounds, bool)
     for rows in batches(rounds):
         actions = bandit.choose({"mushroom": x[rows]})
         ate[rows] = actions == EAT
         if rows.stop < rounds:
-            bandit.update({"mushroom": x[rows]}, actions, actions.choose(success[rows].T))
+            bandit.update({"mushroom": x[rows]}, actions, ate[rows] * payoff[rows] / UNIT)
     return np.where(poisonous, 15 * ate, 5 * ~ate)
 
 
 def main():
-    args = parser(__doc__).parse_args()
-    x, poisonous = simulated() if args.quick else mushrooms(args.data)
+    options = parser(__doc__)
+    options.add_argument("--simulated", action="store_true", help="other species for each seed")
+    args = options.parse_args()
     seeds, rounds = (range(1), 20) if args.quick else (range(5), 5000)
-    cells, rows, ax = Cells("mushroom", args), [], plt.subplots(layout="constrained")[1]
+    is_simulated = args.quick or args.simulated
+    worlds = {s: simulated(100 + s) if is_simulated else mushrooms(args.data) for s in seeds}
+    study = "mushroom-simulated" if args.simulated else "mushroom"
+    cells, rows, ax = Cells(study, args), [], plt.subplots(layout="constrained")[1]
     for name in ["Thompson, epinet", "5% random"] if args.quick else AGENTS:
         runs = np.array(
-            [cells.get(f"{name}, seed {s}", regrets, x, poisonous, name, s, rounds) for s in seeds]
+            [cells.get(f"{name}, seed {s}", regrets, *worlds[s], name, s, rounds) for s in seeds]
         )
         rows.append(
             {
@@ -116,7 +142,7 @@ def main():
     print_table(rows)
     ax.set(xlabel="Round", ylabel="Cumulative regret, mean over seeds")
     ax.legend()
-    plt.savefig(output_path("mushroom", ".png", args))
+    plt.savefig(output_path(study, ".png", args))
 
 
 if __name__ == "__main__":
