@@ -23,6 +23,7 @@ markdown_extensions:
 plugins:
   - search
   - mkdocstrings:
+      custom_templates: docs/tools/templates
       handlers:
         python:
           options:
@@ -37,6 +38,7 @@ plugins:
             show_bases: false
             show_root_full_path: false
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
 
 # The hooks make index.md, gallery.md, tutorials/ and reference/ from the rest of the project.

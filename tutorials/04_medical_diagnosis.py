@@ -123,9 +123,7 @@ plt.show()
 
 referred = bn.decisions.flag_for_review(bayesian[test], budget=0.2)
 wrong = ~bn.analysis.accuracy(bayesian[test], y[test], pointwise=True)
-print(
-    f"Referring {referred.sum()} patients catches {wrong[referred].sum()} of {wrong.sum()} errors."
-)
+print(f"{referred.sum()} referrals catch {wrong[referred].sum()} of {wrong.sum()} errors.")
 
 # %% [markdown]
 # Both models rank their cases about equally well. Errors gather among the doubtful ones, so a small

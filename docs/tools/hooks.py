@@ -60,7 +60,8 @@ def gallery():
 def reference(module):
     """Return a page with every public name of a module."""
     lines = [f"# {module.__name__}", module.__doc__.splitlines()[0]]
-    for name in module.__all__:
+    lines.append(f"The examples take `from {module.__name__} import *`, `torch` and `np` as given.")
+    for name in sorted(module.__all__, key=str.casefold):
         found = getattr(module, name)
         # What the top level offers too is described there.
         if inspect.ismodule(found) or (module is not bn and name in bn.__all__):
