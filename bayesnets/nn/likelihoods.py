@@ -65,7 +65,7 @@ class HeteroscedasticGaussian(Likelihood):
 
     Examples
     --------
-    >>> HeteroscedasticGaussian()(torch.tensor([[1.0, math.log(4.0)]])).stddev
+    >>> HeteroscedasticGaussian()(torch.tensor([[1.0, 4.0]]).log()).stddev
     tensor([[2.]])
     """
 
