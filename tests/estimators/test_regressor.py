@@ -97,7 +97,8 @@ def test_the_user_s_module_and_generators_are_left_alone():
     net = torch.nn.Linear(2, 1)
     weight, torch_state = net.weight.detach().clone(), torch.get_rng_state()
     numpy_state = np.random.get_state()  # noqa: NPY002
-    assert regressor(network=net).fit(x, y).score(x, y) > 0.95
+    method = bn.infer.Ensemble(members=2, steps=150, lr=0.2)  # enough from any initial weights
+    assert regressor(network=net, method=method).fit(x, y).score(x, y) > 0.95
     regressor(random_state=None, likelihood=None).fit(x, y).predict(x)
     assert net.weight.dtype == torch.float32
     assert torch.equal(net.weight, weight)
