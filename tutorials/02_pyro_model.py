@@ -117,7 +117,7 @@ idata = posterior.to_arviz(x, y)
 az.plot_trace(idata, var_names=["level", "growth"])
 plt.gcf().set_layout_engine("constrained")
 plt.show()
-az.summary(idata, var_names=["level", "growth"])[["mean", "sd", "ess_bulk", "r_hat"]]
+print(az.summary(idata, var_names=["level", "growth"])[["mean", "sd", "ess_bulk", "r_hat"]])
 
 # %% [markdown]
 # We left the weights out on purpose. Swapping two hidden units changes the weights but not the
@@ -148,7 +148,7 @@ plt.show()
 
 # %%
 comparison = az.compare({name: fitted.to_arviz(x, y) for name, fitted in posteriors.items()})
-comparison[["rank", "elpd_diff", "dse"]].round(1)
+print(comparison[["rank", "elpd_diff", "dse"]].round(1))
 
 # %% [markdown]
 # Growing noise wins clearly. And since the posterior is a table of draws, any question about it is

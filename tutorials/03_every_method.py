@@ -107,7 +107,7 @@ plt.show()
 # %%
 scores = bn.analysis.evaluate({name: pred[~past] for name, pred in preds.items()}, ppm[~past])
 table = scores[["coverage", "width", "crps", "nll"]].join(pd.DataFrame(notes).T)
-table.sort_values("nll").round(2)
+print(table.sort_values("nll").round(2))
 
 # %% [markdown]
 # By `nll`, the single network is far behind every method whose band opens wide. Do not read much

@@ -76,7 +76,7 @@ for ax, (name, pred) in zip(axes, preds.items(), strict=True):
 plt.show()
 
 scores = bn.analysis.evaluate(preds, y[test], bins=5)
-scores[["accuracy", "nll", "ece"]].round(3)
+print(scores[["accuracy", "nll", "ece"]].round(3))
 
 # %% [markdown]
 # Dots on the diagonal are calibrated, and `ece` is the average gap between confidence and accuracy.
@@ -100,7 +100,7 @@ sets = conformal.fit(bayesian[calibration], y[calibration]).predict(bayesian[tes
 
 answers = [" or ".join(np.array(conformal.labels_)[row]) or "neither" for row in sets]
 outcomes = pd.crosstab(y[test], answers, rownames=["truth"], colnames=["answer"])
-outcomes
+print(outcomes)
 
 # %% [markdown]
 # A set with both diagnoses is the model's way of saying that it cannot tell. The report puts the
@@ -108,7 +108,7 @@ outcomes
 
 # %%
 report = bn.analysis.coverage_report(sets, y[test], level=0.95, labels=conformal.labels_)
-report.loc[["overall", "class"]].round(2)
+print(report.loc[["overall", "class"]].round(2))
 
 # %% [markdown]
 # ## Refer the doubtful cases
@@ -145,7 +145,7 @@ for name, pred in preds.items():
         "cost": sum(costs[action][truth] for action, truth in zip(actions, y[test], strict=True)),
     }
 bills = pd.DataFrame(bills).T
-bills
+print(bills)
 
 # %% [markdown]
 # The plain network is too sure to refer many, and pays for it. The same rule, fed honest

@@ -103,7 +103,7 @@ for name, pred in preds.items():
     )
 backtest = pd.DataFrame(backtest)
 backtest["ideal"] = [*len(new_loss) * np.array([0.1, 0.01, 0.001]), 1]
-backtest.round(2)
+print(backtest.round(2))
 
 # %% [markdown]
 # The Gaussian's highest limit is broken several times too often, and its breaches cost more than it

@@ -79,7 +79,7 @@ for name, method in methods.items():
 
 clean = {name: read(images[test]) for name, read in readers.items()}
 scores = bn.analysis.evaluate(clean, labels[test])
-scores[["accuracy", "nll"]].round(3)
+print(scores[["accuracy", "nll"]].round(3))
 
 # %% [markdown]
 # Accuracy on clean digits is what it was. The log loss, `nll`, rises but stays small: this network
@@ -134,7 +134,7 @@ auroc = pd.DataFrame(
         for name, kinds in odd.items()
     }
 )
-auroc.round(3)
+print(auroc.round(3))
 
 # %% [markdown]
 # Glare is where the draws earn their keep. Bright pixels make large logits, so the plain network
