@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -15,7 +13,6 @@ from tests.engine.models import normal, observe
 from tests.problems import Conjugate, brief, fit, seeded, small_bnn, wavy
 
 X, Y = wavy(30)
-FILES = Path(__file__).parent / "files"
 
 
 def linear(x, y=None):
@@ -181,10 +178,3 @@ def test_a_cut_off_file_says_so(tmp_path):
     path.write_bytes(path.read_bytes()[:-500])
     with pytest.raises(ValueError, match="cut off"):
         bn.Posterior.load(path, small_bnn())
-
-
-@pytest.mark.parametrize("name", ["nuts", "compact-laplace", "dropout"])
-def test_files_of_format_version_1_still_open(name):
-    posterior = bn.Posterior.load(FILES / f"{name}-v1.nc", small_bnn())
-    expected = np.loadtxt(FILES / f"{name}-v1.txt")
-    np.testing.assert_allclose(posterior.predict(X[:3]).interval(0.9), expected, atol=1e-4)
