@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from bayesnets.estimators import BayesianClassifier, BayesianRegressor
     from bayesnets.infer.fitting import fit
     from bayesnets.nn.bnn import BNN
-    from bayesnets.results.posterior import Posterior
-    from bayesnets.results.predictive import Predictive
-    from bayesnets.results.prior import prior_predictive
+    from bayesnets.posterior.posterior import Posterior
+    from bayesnets.posterior.prior import prior_predictive
+    from bayesnets.predictive.predictive import Predictive
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,10 +33,10 @@ _HOMES = {
     "BNN": "nn.bnn",
     "BayesianClassifier": "estimators",
     "BayesianRegressor": "estimators",
-    "Posterior": "results.posterior",
-    "Predictive": "results.predictive",
+    "Posterior": "posterior.posterior",
+    "Predictive": "predictive.predictive",
     "fit": "infer.fitting",
-    "prior_predictive": "results.prior",
+    "prior_predictive": "posterior.prior",
 }
 
 

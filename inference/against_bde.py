@@ -19,7 +19,7 @@ from study import Cells, estimate, parser, print_table
 from uci import read, scores, split
 
 import bayesnets as bn
-from bayesnets.results.families import Gaussian, StudentT
+from bayesnets.predictive.families import Normal, StudentT
 
 # Each program reads a split from the file in argv[1], and writes its predictions to argv[2].
 OURS = """
@@ -62,7 +62,7 @@ def measure(python, program, train, test, seed, effort):
         seconds = children_seconds() - start
         with np.load(found) as file:
             arrays = dict(file)
-    pred = bn.Predictive(StudentT() if "df" in arrays else Gaussian(), arrays)
+    pred = bn.Predictive(StudentT() if "df" in arrays else Normal(), arrays)
     return scores(pred, test[:, -1]) | {"seconds": seconds}
 
 

@@ -7,10 +7,10 @@ import xarray as xr
 from scipy import special
 
 from bayesnets.analysis.inputs import as_predictive
-from bayesnets.results.chunks import map_rows
-from bayesnets.results.families import ClassFamily, Family, Parameters
-from bayesnets.results.families.base import output_dims, spread_of
-from bayesnets.results.needs import need_draws
+from bayesnets.predictive.chunks import map_rows
+from bayesnets.predictive.families import ClassFamily, Family, Parameters
+from bayesnets.predictive.families.base import output_dims, spread_of
+from bayesnets.predictive.requirements import require_draws
 
 
 def decompose(pred: Any) -> xr.Dataset:
@@ -38,7 +38,7 @@ def decompose(pred: Any) -> xr.Dataset:
     (1.0, 4.0, 5.0)
     """
     pred = as_predictive(pred)
-    need_draws(pred, "A decomposition")
+    require_draws(pred, "A decomposition")
     family = pred.family
     if isinstance(family, ClassFamily):
         aleatoric, epistemic = map_rows(pred, lambda p: _entropies(family.probs(p)), axis=1)

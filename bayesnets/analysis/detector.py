@@ -13,8 +13,8 @@ from bayesnets.analysis.conformal.ranks import order_statistic, rank
 from bayesnets.analysis.inputs import held_out
 from bayesnets.analysis.ood import checked_score, measure_of, measured, ood_score, usual_score
 from bayesnets.errors import TooFewRowsWarning
+from bayesnets.io import files
 from bayesnets.options import check_level
-from bayesnets.results import files
 
 
 class OODDetector:

@@ -12,9 +12,9 @@ from bayesnets.analysis.reliability import ece, mce
 from bayesnets.analysis.scores import accuracy, brier, misses, nll, rmse, winkler
 from bayesnets.analysis.uniformity import regression_calibration_error
 from bayesnets.options import check_count, check_level
-from bayesnets.results.families import Samples
-from bayesnets.results.predictive import Predictive
-from bayesnets.results.targets import targets_of
+from bayesnets.predictive.families import Samples
+from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.targets import targets_of
 
 
 def evaluate(

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bayesnets.results.arviz_bridge import is_arviz
-from bayesnets.results.needs import need_regression
-from bayesnets.results.predictive import Predictive
+from bayesnets.io.arviz_bridge import is_arviz
+from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.requirements import require_regression
 
 
 def as_predictive(pred: Any) -> Predictive:
@@ -57,5 +57,5 @@ def for_classes(pred: Any, tool: str) -> Predictive:
 def for_numbers(pred: Any, tool: str) -> Predictive:
     """Accept a regression predictive on behalf of `tool`."""
     pred = as_predictive(pred)
-    need_regression(pred, tool)
+    require_regression(pred, tool)
     return pred

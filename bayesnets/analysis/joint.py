@@ -14,9 +14,9 @@ from scipy import special
 from bayesnets.analysis.inputs import as_predictive
 from bayesnets.analysis.scores import averaged
 from bayesnets.options import check_count
-from bayesnets.results.arrays import to_numpy
-from bayesnets.results.chunks import CHUNK
-from bayesnets.results.targets import targets_of
+from bayesnets.predictive.arrays import to_numpy
+from bayesnets.predictive.chunks import CHUNK
+from bayesnets.predictive.targets import targets_of
 
 
 def joint_log_loss(

@@ -10,13 +10,13 @@ from scipy import special, stats
 
 from bayesnets.analysis.decomposition import decompose
 from bayesnets.analysis.inputs import as_predictive, for_classes, for_numbers
+from bayesnets.io.arviz_bridge import is_arviz
 from bayesnets.options import check_choice, check_level
-from bayesnets.results.arrays import to_floats
-from bayesnets.results.arviz_bridge import is_arviz
-from bayesnets.results.chunks import map_rows
-from bayesnets.results.families.base import spread_of
-from bayesnets.results.needs import need_draws
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.arrays import to_floats
+from bayesnets.predictive.chunks import map_rows
+from bayesnets.predictive.families.base import spread_of
+from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.requirements import require_draws
 
 
 def _mutual_information(pred: Predictive) -> np.ndarray:
@@ -36,7 +36,7 @@ def _max_probability(pred: Predictive) -> np.ndarray:
 
 
 def _epistemic_variance(pred: Predictive) -> np.ndarray:
-    need_draws(pred, "The score 'epistemic_variance'")
+    require_draws(pred, "The score 'epistemic_variance'")
     return map_rows(pred, lambda p: spread_of(pred.family.moments(p)[0]))
 
 

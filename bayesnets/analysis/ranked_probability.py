@@ -7,9 +7,9 @@ import torch
 
 from bayesnets.analysis.inputs import for_numbers
 from bayesnets.analysis.scores import averaged
-from bayesnets.results.chunks import map_rows
-from bayesnets.results.families import Family, Gaussian, Parameters, Samples
-from bayesnets.results.targets import targets_of
+from bayesnets.predictive.chunks import map_rows
+from bayesnets.predictive.families import Family, Normal, Parameters, Samples
+from bayesnets.predictive.targets import targets_of
 
 PAIRWISE_DRAWS = 128  # beyond this, integrating is cheaper than visiting all pairs of draws
 TAIL = 1e-7  # the probability left out at each end of the integral
@@ -38,7 +38,7 @@ def crps(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
 def _crps(family: Family, p: Parameters, y: np.ndarray) -> np.ndarray:
     if isinstance(family, Samples):
         return _of_samples(np.sort(p["value"], 0), y)
-    if isinstance(family, Gaussian) and len(p["loc"]) <= PAIRWISE_DRAWS:
+    if isinstance(family, Normal) and len(p["loc"]) <= PAIRWISE_DRAWS:
         return _of_gaussians(p["loc"], p["scale"] ** 2, y)
     # What follows needs many numbers for each row, so it takes few rows at a time.
     step = max(2**15 // max(16 * y[0].size, *(value[:, 0].size for value in p.values())), 1)

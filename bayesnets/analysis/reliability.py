@@ -10,8 +10,8 @@ from scipy import sparse
 
 from bayesnets.analysis.inputs import for_classes
 from bayesnets.options import check_choice, check_count, check_level
-from bayesnets.results.predictive import Predictive
-from bayesnets.results.targets import targets_of
+from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.targets import targets_of
 
 Kind = Literal["top", "classwise", "positive"]
 Binning = Literal["width", "mass"]

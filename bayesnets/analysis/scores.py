@@ -10,7 +10,7 @@ import numpy as np
 
 from bayesnets.analysis.inputs import as_predictive, for_classes, for_numbers
 from bayesnets.options import check_level
-from bayesnets.results.targets import targets_of
+from bayesnets.predictive.targets import targets_of
 
 
 def nll(pred: Any, y: Any, *, pointwise: bool = False) -> Any:

@@ -6,9 +6,9 @@ import numpy as np
 
 from bayesnets.analysis.inputs import for_numbers
 from bayesnets.options import check_count
-from bayesnets.results.chunks import first_chunk
-from bayesnets.results.families import Samples
-from bayesnets.results.targets import targets_of
+from bayesnets.predictive.chunks import first_chunk
+from bayesnets.predictive.families import Samples
+from bayesnets.predictive.targets import targets_of
 
 
 def pit(pred: Any, y: Any, *, seed: int | None = 0) -> np.ndarray:

@@ -11,9 +11,9 @@ import xarray as xr
 from bayesnets.analysis.inputs import as_predictive
 from bayesnets.analysis.ood import as_scores, ood_score
 from bayesnets.options import check_positive
-from bayesnets.results.needs import need_regression
-from bayesnets.results.predictive import Predictive
-from bayesnets.results.targets import targets_of
+from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.requirements import require_regression
+from bayesnets.predictive.targets import targets_of
 
 
 def flag_for_review(
@@ -116,7 +116,7 @@ def row_losses(pred: Predictive, y: Any, tolerance: float | None) -> np.ndarray:
     y, outputs = targets_of(pred, y), tuple(range(1, len(pred.shape)))
     if tolerance is not None:
         check_positive(tolerance, "tolerance", or_zero=True)
-        need_regression(pred, "A tolerance")
+        require_regression(pred, "A tolerance")
         return ~(np.abs(pred.mean - y) <= tolerance).all(outputs)  # no mean is a wrong one
     if pred.is_classification:
         return (pred.probs.argmax(-1) != y).any(outputs)

@@ -15,8 +15,8 @@ from bayesnets.analysis.inputs import as_predictive
 from bayesnets.analysis.ood import ood_score
 from bayesnets.limits import check_fits
 from bayesnets.options import check_choice, check_count
-from bayesnets.results.needs import need_draws
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.requirements import require_draws
 
 _SCORES = {"bald": "mutual_information", "entropy": "entropy", "variance": "epistemic_variance"}
 ACQUISITIONS = (*_SCORES, "batchbald", "random")
@@ -68,7 +68,7 @@ def acquire(
     if acquisition == "random":
         return order[:count]
     if acquisition == "batchbald":
-        need_draws(pred, "BatchBALD")
+        require_draws(pred, "BatchBALD")
         size = 24 * max(values.size for values in pred.arrays.values())
         check_fits(size, f"BatchBALD on {len(pred):,} rows", "Pass fewer rows or fewer draws.")
         if pred.is_classification:

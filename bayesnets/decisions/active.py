@@ -8,12 +8,12 @@ import torch
 
 from bayesnets.decisions.acquisition import ACQUISITIONS, acquire
 from bayesnets.decisions.experience import Experience, positions
-from bayesnets.engine.inputs import Schema, count_rows
-from bayesnets.engine.seeds import Seed
 from bayesnets.infer.method import Method
+from bayesnets.model.inputs import Schema, count_rows
 from bayesnets.options import check_choice, check_count
-from bayesnets.results.arrays import select_rows
-from bayesnets.results.posterior import Posterior
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.predictive.arrays import select_rows
+from bayesnets.runtime.seeds import Seed
 
 
 class ActiveLearner:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from bayesnets.decisions.experience import Experience, positions
-from bayesnets.engine.inputs import Field, Inputs, Schema, count_rows, take_rows
-from bayesnets.engine.seeds import Seed
 from bayesnets.infer.method import Method
+from bayesnets.model.inputs import Field, Inputs, Schema, count_rows, take_rows
 from bayesnets.options import check_choice, check_count
-from bayesnets.results.needs import need_draws
-from bayesnets.results.posterior import Posterior
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.predictive.requirements import require_draws
+from bayesnets.runtime.seeds import Seed
 
 _CPU = torch.device("cpu")
 
@@ -107,7 +107,7 @@ class Bandit:
                 "For success or failure, use a Bernoulli likelihood."
             )
         if self._policy == "thompson":
-            need_draws(pred, "Thompson sampling")
+            require_draws(pred, "Thompson sampling")
         rewards = (pred.draw_means if self._policy == "thompson" else pred.mean).reshape(-1, *shape)
         is_best = rewards == rewards.max(-1, keepdims=True)
         chances = (is_best / is_best.sum(-1, keepdims=True)).mean(0)

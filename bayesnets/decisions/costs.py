@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bayesnets.analysis.inputs import for_classes
-from bayesnets.results.arrays import to_finite
+from bayesnets.predictive.arrays import to_finite
 
 
 def expected_costs(pred: Any, costs: Any) -> pd.DataFrame:

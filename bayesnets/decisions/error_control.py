@@ -11,8 +11,8 @@ from scipy import stats
 from bayesnets.analysis.inputs import held_out
 from bayesnets.analysis.ood import checked_score, measure_of, measured
 from bayesnets.decisions.abstention import expected_loss_score, row_losses, tally
+from bayesnets.io import files
 from bayesnets.options import check_level, check_positive
-from bayesnets.results import files
 
 _MOST_CANDIDATES = 500
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnets.engine.inputs import Inputs, apply, as_targets, as_tensor, count_rows
-from bayesnets.engine.seeds import Seed
 from bayesnets.infer.fitting import fit
 from bayesnets.infer.method import Method, as_method
-from bayesnets.results.arrays import to_numpy
-from bayesnets.results.posterior import Posterior
+from bayesnets.model.inputs import Inputs, apply, as_targets, as_tensor, count_rows
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.predictive.arrays import to_numpy
+from bayesnets.runtime.seeds import Seed
 
 
 class Experience:

@@ -14,12 +14,12 @@ from scipy import special, stats
 
 from bayesnets.analysis.inputs import for_numbers
 from bayesnets.options import check_choice, check_level
-from bayesnets.results.chunks import first_chunk, map_rows
-from bayesnets.results.families import Family, Gaussian, Parameters, Samples
-from bayesnets.results.families.continuous import StudentT
-from bayesnets.results.families.counts import CountFamily, Poisson
-from bayesnets.results.families.general import SIMULATIONS
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.chunks import first_chunk, map_rows
+from bayesnets.predictive.families import Family, Parameters, Samples
+from bayesnets.predictive.families.continuous import StudentT
+from bayesnets.predictive.families.counts import CountFamily, Poisson
+from bayesnets.predictive.families.general import SIMULATIONS
+from bayesnets.predictive.predictive import Predictive
 
 Tail = Literal["upper", "lower"]
 
@@ -98,7 +98,7 @@ def _shortfall(family: Family, p: Parameters, share: float, side: int) -> np.nda
         simulated = quantiles(share * (np.arange(2048) + 0.5) / 2048).mean(0)
         return np.where(np.less_equal(family.tail_index(p), 2), np.nan, simulated)
     (q,) = quantiles(share)
-    if isinstance(family, Gaussian | StudentT):
+    if isinstance(family, Normal | StudentT):
         excess = (p["scale"] * _noise_excess(p, side * (q - p["loc"]) / p["scale"])).mean(0)
     elif isinstance(family, CountFamily):
         excess = _count_excess(family, p, q, side).mean(0)

@@ -16,7 +16,6 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
-from bayesnets.engine.seeds import Seed
 from bayesnets.estimators import recipe, storage
 from bayesnets.estimators.checks import check_network, check_options, read_weights
 from bayesnets.estimators.columns import Table
@@ -25,7 +24,8 @@ from bayesnets.estimators.models import RelevanceNet
 from bayesnets.infer import Method, fit
 from bayesnets.infer.method import as_method
 from bayesnets.nn import BNN
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.predictive import Predictive
+from bayesnets.runtime.seeds import Seed
 
 _CPU = torch.device("cpu")
 _CALIBRATION_SHARE, _MOST_CALIBRATION_ROWS = 0.2, 10_000

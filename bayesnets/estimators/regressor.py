@@ -16,7 +16,7 @@ from bayesnets.estimators.checks import count_outputs
 from bayesnets.estimators.columns import as_numbers, target_columns
 from bayesnets.estimators.features import centre_and_spread
 from bayesnets.estimators.models import FlooredStudentT, least_noise
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.predictive import Predictive
 
 
 class BayesianRegressor(RegressorMixin, BayesianEstimator):

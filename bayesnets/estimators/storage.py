@@ -14,8 +14,9 @@ import xarray as xr
 from bayesnets import infer, nn
 from bayesnets.estimators.features import Features
 from bayesnets.estimators.models import FlooredStudentT
-from bayesnets.results import files, posterior_groups
-from bayesnets.results.posterior import Posterior
+from bayesnets.io import files
+from bayesnets.posterior import groups as posterior_groups
+from bayesnets.posterior.posterior import Posterior
 
 if TYPE_CHECKING:
     from bayesnets.estimators.base import BayesianEstimator

@@ -1,19 +1,19 @@
 """Inference methods. Each is a frozen dataclass of options, and has a name for its defaults."""
 
-from bayesnets.infer.dropout import Dropout
-from bayesnets.infer.enn import ENN
-from bayesnets.infer.ensemble import Ensemble
-from bayesnets.infer.epinet import Epinet
 from bayesnets.infer.fitting import fit
-from bayesnets.infer.hmc import HMC, NUTS
-from bayesnets.infer.hypermodel import Hypermodel
-from bayesnets.infer.laplace import Laplace
-from bayesnets.infer.map import MAP
-from bayesnets.infer.mclmc import MCLMC
 from bayesnets.infer.method import Method
-from bayesnets.infer.sgmcmc import SGHMC, SGLD
-from bayesnets.infer.svi import SVI
-from bayesnets.infer.swag import SWAG
+from bayesnets.infer.methods.dropout import Dropout
+from bayesnets.infer.methods.ensemble import Ensemble
+from bayesnets.infer.methods.epistemic.enn import ENN
+from bayesnets.infer.methods.epistemic.epinet import Epinet
+from bayesnets.infer.methods.epistemic.hypermodel import Hypermodel
+from bayesnets.infer.methods.hmc import HMC, NUTS
+from bayesnets.infer.methods.laplace import Laplace
+from bayesnets.infer.methods.map import MAP
+from bayesnets.infer.methods.mclmc import MCLMC
+from bayesnets.infer.methods.sgmcmc import SGHMC, SGLD
+from bayesnets.infer.methods.svi.method import SVI
+from bayesnets.infer.methods.swag import SWAG
 
 __all__ = [
     "ENN",

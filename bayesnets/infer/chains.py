@@ -8,14 +8,14 @@ import torch
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
-from bayesnets.engine.density import Density
-from bayesnets.engine.loop import Watch
 from bayesnets.errors import ConvergenceWarning, DivergenceError
 from bayesnets.infer import collect
 from bayesnets.infer.optimiser import minimise, negative_log_joint, settle
 from bayesnets.infer.problem import Problem
 from bayesnets.limits import check_fits
-from bayesnets.results.posterior import Posterior
+from bayesnets.model.density import Density
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.runtime.loop import Callback
 
 
 def begin_chains(
@@ -56,9 +56,9 @@ def begin_chains(
     return density, list(trained.thetas)
 
 
-def keeping_draws(after: Sequence[int]) -> Watch:
+def keeping_draws(after: Sequence[int]) -> Callback:
     """Return the watch that lists a chain's ``theta`` after these steps."""
-    return Watch(after, lambda kept, state: [*(kept or ()), state.theta])
+    return Callback(after, lambda kept, state: [*(kept or ()), state.theta])
 
 
 def adaptation_rate(index: Tensor, warmup: int) -> Tensor:

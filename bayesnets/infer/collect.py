@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to, transform_to
 
-from bayesnets.engine.density import Density
-from bayesnets.engine.distributions import is_unconstrained
 from bayesnets.errors import DivergenceError
 from bayesnets.infer.problem import Problem
-from bayesnets.results.draws import MOST_STORED, Draws, Gaussian, Mixture
-from bayesnets.results.posterior import Posterior
+from bayesnets.model.density import Density
+from bayesnets.model.distributions import is_unconstrained
+from bayesnets.posterior.draws import MOST_STORED, Draws, FactoredNormal, Mixture
+from bayesnets.posterior.posterior import Posterior
 
 _STATISTICS_ROWS, _STATISTICS_BATCH = 2048, 256
 
@@ -34,7 +34,7 @@ def from_vectors(
 def from_gaussians(
     problem: Problem,
     density: Density,
-    gaussians: Sequence[Gaussian],
+    gaussians: Sequence[FactoredNormal],
     count: int,
     history: Mapping[str, Tensor],
     **fields: Any,

@@ -10,19 +10,19 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DataLoader
 
-from bayesnets.engine.density import Density
-from bayesnets.engine.model import Model
-from bayesnets.engine.runner import ENGINES, Runner
-from bayesnets.engine.seeds import Seed
-from bayesnets.engine.workers import TURN
-from bayesnets.infer.checkpoint import Checkpoint, digest
-from bayesnets.infer.intake import checked_stream, checked_table, first_batch
+from bayesnets.infer.datasets import checked_stream, checked_table, first_batch
 from bayesnets.infer.method import Method, as_method
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.raw_targets import check_reached
 from bayesnets.infer.stopping import Validation
+from bayesnets.model.bound import Model
+from bayesnets.model.density import Density
 from bayesnets.options import check_choice, check_count
-from bayesnets.results.posterior import Posterior, extended
+from bayesnets.posterior.posterior import Posterior, extended
+from bayesnets.process import LOCK
+from bayesnets.runtime.checkpoint import Checkpoint, digest
+from bayesnets.runtime.runner import ENGINES, Runner
+from bayesnets.runtime.seeds import Seed
 
 
 def fit(
@@ -117,7 +117,7 @@ def fit(
     journal = Checkpoint(checkpoint, checkpoint_interval, seed)
     root, extension = Seed.of(journal.seed), method._extension(model)
     previous = init if isinstance(init, Posterior) else None
-    with TURN, (root / "loader").as_default(torch.device("cpu")), torch.inference_mode(False):
+    with LOCK, (root / "loader").as_default(torch.device("cpu")), torch.inference_mode(False):
         rows = first_batch(x) if streamed else (x, y)
         inspected = Model(
             extended(model, extension), *rows, device, previous._schema if previous else None

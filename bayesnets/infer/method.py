@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from bayesnets.infer.problem import Problem
 from bayesnets.options import check_count, check_scales
-from bayesnets.results.posterior import Posterior
+from bayesnets.posterior.posterior import Posterior
 
 METHODS: dict[str, type["Method"]] = {}
 

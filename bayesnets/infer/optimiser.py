@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bayesnets.engine.density import Density
-from bayesnets.engine.derivatives import value_and_grad
-from bayesnets.engine.distributions import is_unconstrained
-from bayesnets.engine.feed import Step, Tick
-from bayesnets.engine.loop import Watch
+from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.errors import ConvergenceWarning, DivergenceError
 from bayesnets.infer.problem import Problem
+from bayesnets.model.density import Density
+from bayesnets.model.distributions import is_unconstrained
+from bayesnets.runtime.feed import Step, Tick
+from bayesnets.runtime.loop import Callback
 
 # From the vector, the tick and the member's own data to a negative log density, or the like.
 Loss = Callable[[Tensor, Tick, Any], Tensor]
@@ -163,10 +163,10 @@ def _cosine(tick: Tick) -> Tensor:
     return 0.5 + 0.5 * (math.pi * tick.fraction).cos()
 
 
-def _late_average(steps: int) -> Watch:
+def _late_average(steps: int) -> Callback:
     """Average 50 iterates from the last third or so of the run."""
     late = range(steps - 49 * (steps // 140), steps + 1, steps // 140)
-    return Watch(late, lambda mean, state: state.theta / 50 + (0 if mean is None else mean))
+    return Callback(late, lambda mean, state: state.theta / 50 + (0 if mean is None else mean))
 
 
 def _with_the_prior_phased_in(loss: Loss) -> Loss:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to, transform_to
 
-from bayesnets.engine.data import Batch, Data
-from bayesnets.engine.density import Density
-from bayesnets.engine.distributions import support_of
-from bayesnets.engine.model import Model
-from bayesnets.engine.runner import Runner
-from bayesnets.engine.seeds import Seed
 from bayesnets.infer.stopping import Validation
-from bayesnets.results.posterior import Posterior
+from bayesnets.model.bound import Model
+from bayesnets.model.density import Density
+from bayesnets.model.distributions import support_of
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.runtime.data import Batch, Data
+from bayesnets.runtime.runner import Runner
+from bayesnets.runtime.seeds import Seed
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Problem:
         """The data's total weight. A tensor, because a number would be compiled into the step."""
         return self.density.prior_mean.new_tensor(self.data.total_weight)
 
-    def need_latents(self, method: str, least: int = 1) -> None:
+    def require_latents(self, method: str, least: int = 1) -> None:
         """Refuse a model with too little for the method to be uncertain about."""
         if self.density.latent_size < least:
             raise ValueError(

@@ -8,11 +8,11 @@ import warnings
 
 import numpy as np
 
-from bayesnets.engine.data import Table
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer.problem import Problem
-from bayesnets.results.families import LocationScale
-from bayesnets.results.posterior import Posterior
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.predictive.families import LocationScale
+from bayesnets.runtime.data import Table
 
 _RAW = 10.0  # standardised targets are never this large on average
 _FEWEST_ROWS, _DRAWS = 8, 8

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bayesnets.engine.data import Table
-from bayesnets.engine.density import Density
-from bayesnets.engine.feed import Tick
-from bayesnets.engine.loop import Watch
+from bayesnets.model.density import Density
+from bayesnets.runtime.data import Table
+from bayesnets.runtime.feed import Tick
+from bayesnets.runtime.loop import Callback
 
 _CHECKS = 50  # in a whole run
 
@@ -29,7 +29,7 @@ class Validation:
         steps: int,
         rows: int,
         noise: Tensor,
-    ) -> Watch:
+    ) -> Callback:
         """Return the watch that scores a loss, with noise that serves ``rows`` rows at a time."""
         rows = rows if len(noise) else density.model.rows_per_pass()
         rows = rows if density.model.structure.is_additive else len(self.rows)
@@ -62,7 +62,7 @@ class Validation:
         def is_done(memory: dict[str, Any] | None) -> bool:
             return memory is not None and len(memory["losses"]) - memory["best"] > self.patience
 
-        return Watch(_check_steps(steps), update, is_done)
+        return Callback(_check_steps(steps), update, is_done)
 
     @staticmethod
     def history(memories: list[dict[str, Any]], steps: int, taken: int) -> Tensor:

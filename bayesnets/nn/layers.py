@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from bayesnets.engine.model import Model
-from bayesnets.engine.seeds import Seed
+from bayesnets.model.bound import Model
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.priors import Weight
 from bayesnets.options import check_count, check_scales
-from bayesnets.results.draws import MOST_STORED, Draws, Gaussian, Mixture
-from bayesnets.results.posterior import Posterior
+from bayesnets.posterior.draws import MOST_STORED, Draws, FactoredNormal, Mixture
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.runtime.seeds import Seed
 
 _FIRST_LOG_VARIANCE = -9.0  # nearly an ordinary layer, so that training starts as usual
 
@@ -193,7 +193,9 @@ def to_posterior(
         torch.cat([part.flatten() for part in parts])
         for parts in zip(*gaussians.values(), strict=True)
     )
-    mixture = Mixture([Gaussian(means, (0.5 * log_variances).exp())], int(Seed.of(seed)), places)
+    mixture = Mixture(
+        [FactoredNormal(means, (0.5 * log_variances).exp())], int(Seed.of(seed)), places
+    )
     is_small = draws * size <= MOST_STORED
     return Posterior(
         function,

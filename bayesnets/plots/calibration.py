@@ -11,7 +11,7 @@ from bayesnets.analysis.reliability import Binning, Kind, ece, reliability_table
 from bayesnets.analysis.uniformity import pit, shares_below
 from bayesnets.options import check_count
 from bayesnets.plots.canvas import CHANCE, GUIDE, add_legend, axes_or_new
-from bayesnets.results.targets import targets_of
+from bayesnets.predictive.targets import targets_of
 
 LEGEND_CLASSES = 10
 

@@ -10,9 +10,9 @@ from bayesnets.analysis.decomposition import decompose
 from bayesnets.analysis.inputs import as_predictive, for_numbers
 from bayesnets.options import check_choice
 from bayesnets.plots.canvas import add_legend, axes_or_new
-from bayesnets.results.arrays import to_finite, to_numpy
-from bayesnets.results.families import Samples
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.arrays import to_finite, to_numpy
+from bayesnets.predictive.families import Samples
+from bayesnets.predictive.predictive import Predictive
 
 
 def predictive_bands(

@@ -7,7 +7,7 @@ from scipy import special, stats
 
 from bayesnets import Predictive
 from bayesnets.analysis import decompose
-from tests.results.simulated import normal
+from tests.predictive.simulated import normal
 
 
 def test_variances_add_up_to_that_of_simulated_targets():

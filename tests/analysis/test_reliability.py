@@ -8,7 +8,7 @@ from sklearn.calibration import calibration_curve
 
 from bayesnets import Predictive
 from bayesnets.analysis import ece, ece_interval, mce, reliability_table
-from tests.results.simulated import classified
+from tests.predictive.simulated import classified
 
 
 def test_confidences_of_zero_and_one_fall_in_the_end_bins():

@@ -6,7 +6,7 @@ from scipy import integrate, special, stats
 from sklearn import metrics
 
 from bayesnets import Predictive, analysis
-from tests.results.simulated import classified, normal, predictive_of
+from tests.predictive.simulated import classified, normal, predictive_of
 
 
 @pytest.mark.parametrize("labels", [["no", "yes"], [2, 5, 9]])

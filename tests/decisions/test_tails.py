@@ -8,7 +8,7 @@ from scipy import integrate, optimize, stats
 
 from bayesnets import Predictive
 from bayesnets.decisions import expected_shortfall, value_at_risk
-from bayesnets.results.families import describe
+from bayesnets.predictive.families import describe
 
 
 def mixture(distribution, *draws):

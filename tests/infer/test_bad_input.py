@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnets as bn
-from bayesnets.engine.runner import Runner
 from bayesnets.errors import ConvergenceWarning, DivergenceError
 from bayesnets.infer import MAP, NUTS, SVI
-from tests.engine.models import normal, observe
+from bayesnets.runtime.runner import Runner
+from tests.model.models import normal, observe
 from tests.problems import brief, fit, small_bnn, wavy
 
 X, Y = wavy(30)

@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnets as bn
-from bayesnets.results import prediction
-from bayesnets.results.arviz_bridge import arviz, groups_of
+from bayesnets.io.arviz_bridge import arviz, groups_of
+from bayesnets.posterior import prediction
 from tests.problems import NAMES, brief, fit, method, seeded, small_bnn, wavy
 
 every_method = pytest.mark.parametrize("name", NAMES)

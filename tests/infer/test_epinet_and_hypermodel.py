@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnets as bn
-from bayesnets.engine import xla
+from bayesnets.compiler import xla
 from bayesnets.infer import Epinet, Hypermodel
 
 both = pytest.mark.parametrize("method", [Epinet, Hypermodel])

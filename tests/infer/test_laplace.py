@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import bayesnets as bn
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer import collect
-from bayesnets.infer.laplace import Laplace
+from bayesnets.infer.methods.laplace import Laplace
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ from sklearn.datasets import make_blobs
 from torch import nn
 
 import bayesnets as bn
-from bayesnets.infer.laplace import Laplace
-from bayesnets.results import prediction
+from bayesnets.infer.methods.laplace import Laplace
+from bayesnets.posterior import prediction
 from tests.infer.test_laplace import fit
 
 
@@ -248,8 +248,8 @@ def test_results_do_not_depend_on_chunks(monkeypatch, linearised):
         return fit(model, x, x[:, 0], init="trained", **options)[0].predict(x).arrays
 
     whole = predicted()
-    monkeypatch.setattr("bayesnets.infer.laplace.curvature._ACTIVATIONS", 20)
-    monkeypatch.setattr("bayesnets.results.draws._AT_ONCE", 1)
+    monkeypatch.setattr("bayesnets.infer.methods.laplace.curvature._ACTIVATIONS", 20)
+    monkeypatch.setattr("bayesnets.posterior.draws._AT_ONCE", 1)
     monkeypatch.setattr(prediction, "_VALUES", 90)
     monkeypatch.setattr(prediction, "_SHARED", 20)
     for name, value in predicted().items():

@@ -12,7 +12,7 @@ from torch import nn
 
 import bayesnets as bn
 from bayesnets.infer import MAP, NUTS, SVI, SWAG, Dropout, Ensemble, collect
-from tests.engine import models
+from tests.model import models
 from tests.problems import NAMES, Conjugate, brief, fit, seeded, small_bnn, wavy
 
 X, Y = wavy(60)

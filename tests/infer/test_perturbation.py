@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch.distributions import Normal, StudentT
 
-from bayesnets.engine.data import Batch
-from bayesnets.engine.replay import Statement
-from bayesnets.infer.perturbation import Perturbation, shift_of
+from bayesnets.infer.methods.epistemic.perturbation import Perturbation, shift_of
+from bayesnets.model.replay import Statement
+from bayesnets.runtime.data import Batch
 
 
 def perturbation(by_content, salt=0.3):

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from bayesnets import Predictive, analysis, plots
-from tests.results.simulated import classified, normal
+from tests.predictive.simulated import classified, normal
 
 AWKWARD = r"_$\cost$"  # as mathtext this cannot be drawn, and legends skip a leading underscore
 

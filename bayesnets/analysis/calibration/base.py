@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 
 from bayesnets.analysis.inputs import for_classes, for_numbers, held_out
-from bayesnets.results import files
-from bayesnets.results.predictive import Predictive
-from bayesnets.results.targets import targets_of
+from bayesnets.io import files
+from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.targets import targets_of
 
 State = dict[str, np.ndarray]
 

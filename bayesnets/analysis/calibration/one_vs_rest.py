@@ -4,8 +4,8 @@ import numpy as np
 from scipy import special
 
 from bayesnets.analysis.calibration.base import Calibrator, State
-from bayesnets.results.families import Bernoulli
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.families import Bernoulli
+from bayesnets.predictive.predictive import Predictive
 
 
 class PlattScaling(Calibrator):

@@ -4,10 +4,10 @@ import numpy as np
 from scipy import special
 
 from bayesnets.analysis.calibration.base import Calibrator, State, best_factor
-from bayesnets.results.arrays import compact
-from bayesnets.results.chunks import first_chunk, map_rows
-from bayesnets.results.families import LocationScale, Recalibrated
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.arrays import compact
+from bayesnets.predictive.chunks import first_chunk, map_rows
+from bayesnets.predictive.families import LocationScale, Recalibrated
+from bayesnets.predictive.predictive import Predictive
 
 
 class ScaleRecalibration(Calibrator):

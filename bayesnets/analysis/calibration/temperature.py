@@ -6,9 +6,9 @@ import numpy as np
 from scipy import special
 
 from bayesnets.analysis.calibration.base import Calibrator, State, best_factor
-from bayesnets.results.arrays import compact
-from bayesnets.results.chunks import map_rows
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.arrays import compact
+from bayesnets.predictive.chunks import map_rows
+from bayesnets.predictive.predictive import Predictive
 
 
 class TemperatureScaling(Calibrator):

@@ -24,7 +24,7 @@ from bayesnets.analysis.conformal.regions import Region, as_region, concatenate,
 from bayesnets.analysis.conformal.scores import NestedIntervals, NestedSets
 from bayesnets.analysis.inputs import as_predictive, held_out
 from bayesnets.options import check_count
-from bayesnets.results.targets import targets_of
+from bayesnets.predictive.targets import targets_of
 
 _SHORTEST_WINDOW = 100
 _HEAD_START = 100  # the automatic rate begins as if it had seen this many outcomes

@@ -17,10 +17,10 @@ from bayesnets.analysis.conformal.scores import (
     nested_intervals,
     nested_sets,
 )
+from bayesnets.io import files
 from bayesnets.options import check_choice, check_count, check_positive
-from bayesnets.results import files
-from bayesnets.results.predictive import Predictive
-from bayesnets.results.targets import labels_to_json, targets_of
+from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.targets import labels_to_json, targets_of
 
 
 class Conformal:

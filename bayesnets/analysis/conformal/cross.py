@@ -23,7 +23,7 @@ from bayesnets.analysis.conformal.regions import Region, concatenate
 from bayesnets.analysis.conformal.rows import members
 from bayesnets.analysis.conformal.scores import NestedIntervals, NestedSets, reach, squeezed
 from bayesnets.options import check_count
-from bayesnets.results.arrays import select_rows, to_numpy
+from bayesnets.predictive.arrays import select_rows, to_numpy
 
 _PREDICTIONS_AT_ONCE = 2**20  # new rows times folds times outputs or classes
 

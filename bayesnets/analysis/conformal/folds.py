@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from bayesnets.analysis.inputs import as_predictive
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.predictive import Predictive
 
 
 def count_rows(*data: Any) -> int:

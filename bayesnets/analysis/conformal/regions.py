@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bayesnets.results.arrays import to_finite
-from bayesnets.results.targets import checked_labels, encode, shaped
+from bayesnets.predictive.arrays import to_finite
+from bayesnets.predictive.targets import checked_labels, encode, shaped
 
 Region = tuple[np.ndarray, np.ndarray] | np.ndarray
 

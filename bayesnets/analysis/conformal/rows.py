@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesnets.results.arrays import to_numpy
+from bayesnets.predictive.arrays import to_numpy
 
 
 def group_codes(groups: Any, rows: int) -> tuple[np.ndarray, list[Any]]:

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from bayesnets.results.predictive import Predictive
+from bayesnets.predictive.predictive import Predictive
 
 REGRESSION_SCORES = ("normalized", "absolute", "quantile")  # the default comes first
 CLASSIFICATION_SCORES = ("lac", "aps", "raps")

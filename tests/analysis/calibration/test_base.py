@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bayesnets import Predictive, analysis
-from tests.results.simulated import classified, normal
+from tests.predictive.simulated import classified, normal
 
 LOGITS, CODES = classified(60, 3, draws=2)
 CLASSES = Predictive.from_logits(LOGITS, labels=list("abc")), np.array(list("abc"))[CODES]

@@ -7,7 +7,7 @@ from sklearn.frozen import FrozenEstimator
 
 from bayesnets import Predictive
 from bayesnets.analysis import IsotonicCalibration, PlattScaling, TemperatureScaling, decompose, ece
-from tests.results.simulated import classified
+from tests.predictive.simulated import classified
 
 CALIBRATORS = [TemperatureScaling, PlattScaling, IsotonicCalibration]
 

@@ -5,7 +5,7 @@ from scipy import integrate, stats
 
 from bayesnets import Predictive, analysis
 from bayesnets.analysis import QuantileRecalibration, ScaleRecalibration
-from tests.results.simulated import normal, predictive_of
+from tests.predictive.simulated import normal, predictive_of
 
 
 def test_one_gaussian_is_stretched_by_its_root_mean_square_error():

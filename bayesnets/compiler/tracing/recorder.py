@@ -1,0 +1,217 @@
+"""Run a function once and write down the ATen operations that depend on its inputs."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bayesnets.compiler.derivatives import plain_kernels
+from bayesnets.compiler.tracing.guards import MUTATION, Guard
+from bayesnets.compiler.tracing.memory import Memory
+from bayesnets.compiler.tracing.tape import Node, Slot, Tape, leaves, replace
+
+aten = torch.ops.aten
+
+_UNINITIALISED = {
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+}
+_SHAPE_READERS = _UNINITIALISED | {
+    aten.full_like,
+    aten.ones_like,
+    aten.zeros_like,
+    aten.new_full,
+    aten.new_ones,
+    aten.new_zeros,
+    aten.is_same_size,
+}
+_BATCH_NORMS = {aten.native_batch_norm, aten._native_batch_norm_legit}
+_MASKS = (torch.bool, torch.uint8)
+
+
+def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Tape:
+    """Record ``function(*inputs)``, with the backward passes that it runs.
+
+    Distributions do not validate values that depend on the inputs, so validate eagerly first.
+
+    Parameters
+    ----------
+    function : callable
+        A pure function from tensors to a flat sequence of tensors.
+    inputs : sequence of Tensor
+        Examples. The tape holds for all tensors of the same shapes and dtypes.
+
+    Raises
+    ------
+    CompilationError
+        If the function reads a value that depends on the inputs, draws random numbers, has
+        shapes that depend on values, or changes a tensor that it did not make.
+
+    Examples
+    --------
+    >>> weights = torch.ones(3)
+    >>> tape = trace(lambda x: [x @ (2 * weights)], [torch.zeros(3)])
+    >>> [str(node.op) for node in tape.nodes], tape.constants
+    (['aten.dot.default'], [tensor([2., 2., 2.])])
+    """
+    memory = Memory()
+    guard = Guard(memory)
+    examples = [x.detach().clone(memory_format=torch.contiguous_format) for x in inputs]
+    input_slots = [memory.define(x, local=False) for x in examples]
+    try:
+        with plain_kernels(), guard, Recorder(memory, guard):
+            outputs = list(function(*examples))
+    finally:
+        if guard.refusal is not None:
+            raise guard.refusal
+    output_slots = [memory.read(output) for output in outputs]
+    tape = Tape(memory.nodes, memory.constants, input_slots, output_slots)
+    # Torch lets scalars on the CPU join tensors on a GPU. XLA wants them all in one place.
+    for device in {x.device for x in examples if not x.is_cpu}:
+        tape.constants = [constant.to(device) for constant in tape.constants]
+    return tape
+
+
+class Recorder(TorchDispatchMode):
+    """Run each ATen call. Those on constants alone leave nothing but their result."""
+
+    def __init__(self, memory: Memory, guard: Guard) -> None:
+        super().__init__()
+        self.memory = memory
+        self.refuse = guard.refuse
+        self._views: dict[int, Tensor] = {}  # the function may reshape its own views in place
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo, which takes longer than a small fit
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._call(op, args, kwargs or {})
+
+    def _call(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        family = op.overloadpacket
+        if family is aten.lift_fresh:  # torch.tensor() made it, unless the memory is NumPy's
+            self.memory.block(args[0], local=args[0].untyped_storage().resizable())
+            return args[0]
+        if family is aten._efficientzerotensor:  # these zeros would have no storage
+            return self._call(aten.zeros.default, args, kwargs)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.refuse(f"the model draws random numbers outside pyro.sample ({family})")
+        if family in _BATCH_NORMS and any(arg is True for arg in args):
+            self.refuse("the model has batch normalisation in training mode; call .eval() on it")
+
+        targets = self._targets(op, args, kwargs)
+        blocks = [self.memory.block(t) for t in leaves([args, *kwargs.values()], Tensor)]
+        if family in _SHAPE_READERS or all(block.whole is None for block in blocks):
+            result = self._fold(op, args, kwargs, targets)
+        elif family is aten._is_all_true:  # how torch.distributions asks if a value is valid
+            return args[0].new_ones(())
+        else:
+            result = self._record(op, args, kwargs, targets)
+        if op.is_view:
+            self._views.update((id(view), view) for view in leaves([result], Tensor))
+        return result
+
+    def _targets(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        """Return the tensors whose elements the call will overwrite, if it is allowed to."""
+        written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _writes(op)]
+        targets = list(leaves(written, Tensor))
+        reshapes = bool(targets) and torch.Tag.inplace_view in op.tags
+        for target in targets:
+            if not (self.memory.block(target).local or (reshapes and id(target) in self._views)):
+                self.refuse(f"{MUTATION} ({op.overloadpacket})")
+        return [] if reshapes else targets
+
+    def _fold(
+        self, op: OpOverload, args: Any, kwargs: dict[str, Any], targets: list[Tensor]
+    ) -> Any:
+        result = op(*args, **kwargs)
+        if op.overloadpacket in _UNINITIALISED:
+            result.zero_()
+        for target in targets:
+            self.memory.block(target).views.clear()
+        for tensor in leaves([result], Tensor):
+            self.memory.block(tensor, local=True)
+        return result
+
+    def _record(
+        self, op: OpOverload, args: Any, kwargs: dict[str, Any], targets: list[Tensor]
+    ) -> Any:
+        pure = _pure_form(op)
+        if pure is None or len(targets) > 1:
+            self.refuse(f"no rule for the in-place operation {op}")
+        operands = args
+        if pure in (aten.index.Tensor, aten.index_put.default):
+            operands = [args[0], self._integer_indices(args[1]), *args[2:]]
+        if torch.Tag.dynamic_output_shape in op.tags and not _has_known_shape(op, operands):
+            self.refuse(
+                f"the model makes a tensor whose shape depends on values ({op.overloadpacket}); "
+                "in place of a boolean index, use torch.where or poutine.mask"
+            )
+        options = {name: arg for name, arg in kwargs.items() if not any(arg is t for t in targets)}
+        slots, options = replace([operands, options], Tensor, self.memory.read)
+
+        result = op(*args, **kwargs)
+        if list(leaves([result], Number)):
+            self.refuse(
+                "the model uses a value that changes during the fit as a Python number, "
+                f"such as an index, a size or a condition ({op.overloadpacket})"
+            )
+        results: list[Slot | None]
+        if targets:
+            results = [value := Slot.like(targets[0])]
+            self.memory.nodes.append(Node(pure, slots, options, results))
+            self.memory.write(targets[0], value)
+        elif pure is not aten.as_strided.default:  # autograd's own; `Memory.read` works it out
+            tensors = result if isinstance(result, list | tuple) else [result]
+            results = [None if t is None else self.memory.define(t) for t in tensors]
+            self.memory.nodes.append(Node(pure, slots, options, results))
+        return result
+
+    def _integer_indices(self, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Replace each constant mask by the positions that it selects."""
+        expanded: list[Tensor | None] = []
+        for index in indices:
+            if index is not None and index.dtype in _MASKS and not self.memory.varies(index):
+                expanded.extend(index.nonzero().unbind(1))
+            else:
+                expanded.append(index)
+        return expanded
+
+
+def _has_known_shape(op: OpOverload, args: Any) -> bool:
+    return op is aten.index.Tensor and all(i.dtype not in _MASKS for i in leaves(args[1], Tensor))
+
+
+@cache
+def _writes(op: OpOverload) -> list[tuple[int, str]]:
+    """Return the position and name of each argument that the operation changes."""
+    return [(i, arg.name) for i, arg in enumerate(op._schema.arguments) if arg.is_write]
+
+
+@cache
+def _pure_form(op: OpOverload) -> OpOverload | None:
+    """Return the overload that gives as its result what ``op`` writes in place."""
+    if not _writes(op):
+        return op
+
+    def parameters(overload: OpOverload) -> list[str]:
+        return [str(arg.type) for arg in overload._schema.arguments if not arg.is_out]
+
+    name = op.overloadpacket.__name__.removesuffix("_")
+    if op.namespace != "aten" or name in ("set", "resize", "resize_as") or not hasattr(aten, name):
+        return None
+    family = getattr(aten, name)
+    overloads = (getattr(family, overload) for overload in family.overloads())
+    return next((o for o in overloads if not _writes(o) and parameters(o) == parameters(op)), None)

@@ -1,0 +1,213 @@
+"""Deep ensembles (Lakshminarayanan et al., 2017), with prior functions (Osband et al., 2018)."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Bernoulli, Categorical
+
+from bayesnets.infer import collect
+from bayesnets.infer.method import Method
+from bayesnets.infer.optimiser import Loss, minimise, negative_log_joint, settle
+from bayesnets.infer.problem import Problem
+from bayesnets.model.bound import Model
+from bayesnets.model.density import Density
+from bayesnets.model.distributions import core_of
+from bayesnets.model.inputs import Inputs, apply, parts
+from bayesnets.model.layers import Layers
+from bayesnets.model.replay import Replay
+from bayesnets.nn.bnn import BNN
+from bayesnets.options import check_choice, check_positive
+from bayesnets.posterior.draws import Draws
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.runtime.data import Batch, Stream
+from bayesnets.runtime.feed import Tick
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ensemble(Method):
+    """Several networks, each with its own initialisation and order of data. A member is a draw.
+
+    Parameters
+    ----------
+    members
+        How many networks to train.
+    adversarial
+        Also train on inputs moved against the loss (fast gradient sign), by this share of each
+        feature's range. The paper uses 0.01.
+    prior_scale
+        Add to each member a fixed, untrained network of its own, times this. Needs a ``BNN``.
+    bootstrap
+        Whether each member trains on its own resample of the rows.
+    loss
+        ``"nll"``, or ``"brier"`` for classification.
+    networks
+        Trained copies of the ``BNN``'s network, to combine instead of training. The data then serve
+        only to fit the noise, if the likelihood has any.
+    steps, batch_size, lr
+        See ``Method``.
+
+    Examples
+    --------
+    >>> Ensemble(members=10, prior_scale=3.0, bootstrap=True).loss
+    'nll'
+    """
+
+    name = "ensemble"
+    members: int = 5
+    adversarial: float = 0.0
+    prior_scale: float = 0.0
+    bootstrap: bool = False
+    loss: str = "nll"
+    networks: Sequence[nn.Module] | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive(self.adversarial, "adversarial", or_zero=True)
+        check_positive(self.prior_scale, "prior_scale", or_zero=True)
+        check_choice(self.loss, "loss", ("nll", "brier"))
+        training = self.adversarial or self.prior_scale or self.bootstrap or self.loss != "nll"
+        if self.networks is not None and (training or not len(self.networks)):
+            raise ValueError(
+                "networks needs at least one trained network, and no training options."
+            )
+
+    def _extension(self, model: Callable) -> dict[str, Any] | None:
+        return {"kind": "prior function", "scale": self.prior_scale} if self.prior_scale else None
+
+    def _fit(self, problem: Problem) -> Posterior:
+        if self.networks is not None:
+            return _combine(problem, self.networks)
+        if self.prior_scale and problem.trained:
+            raise ValueError("Prior functions are drawn like untrained weights: leave out init.")
+        thetas, history = minimise(
+            problem,
+            problem.density,
+            problem.starts(self.members),
+            self._loss(problem),
+            own=_resample_counts(problem, self.members) if self.bootstrap else None,
+            held_out_loss=negative_log_joint(problem.density),
+            label=self.name,
+            steps=self.steps,
+            batch_size=self.batch_size,
+            lr=self.lr,
+        )
+        return collect.from_vectors(problem, problem.density, thetas, history)
+
+    def _loss(self, problem: Problem) -> Loss:
+        density = problem.density
+        reach = _feature_ranges(problem) if self.adversarial else []
+
+        def misfit(replay: Replay, batch: Batch) -> Tensor:
+            if self.loss == "brier":
+                return (batch.weight * _brier_by_row(replay)).sum()
+            return -density.log_likelihood(replay, batch)
+
+        def loss(theta: Tensor, tick: Tick, counts: Any) -> Tensor:
+            batch = tick.batch
+            if self.bootstrap:
+                batch = batch._replace(weight=batch.weight * counts[batch.row])
+            if self.adversarial:
+                features = [t.detach().requires_grad_() for t in _floats(batch.x)]
+                batch = batch._replace(x=_with_floats(batch.x, features))
+            replay = density.replay(theta, batch)
+            total = misfit(replay, batch)
+            if self.adversarial:
+                slopes = torch.autograd.grad(
+                    total, features, retain_graph=True, materialize_grads=True
+                )
+                moved = [
+                    t.detach() + self.adversarial * size * slope.sign()
+                    for t, size, slope in zip(features, reach, slopes, strict=True)
+                ]
+                batch = batch._replace(x=_with_floats(batch.x, moved))
+                total = 0.5 * (total + misfit(density.replay(theta, batch), batch))
+            return total - density.log_prior(theta, replay, jacobian=False)
+
+        return loss
+
+
+def _brier_by_row(replay: Replay) -> Tensor:
+    distribution, y = core_of(replay.observation.distribution), replay.observation.value
+    if isinstance(distribution, Bernoulli):
+        errors = 2 * (distribution.probs - y).square()
+    elif isinstance(distribution, Categorical):
+        classes = torch.arange(distribution.probs.shape[-1], device=y.device)
+        errors = (distribution.probs - (y[..., None] == classes).to(y.dtype)).square()
+    else:
+        raise ValueError("The Brier score needs a Bernoulli or Categorical likelihood.")
+    by_batch = errors.reshape(*replay.observation.distribution.batch_shape, -1).sum(-1)
+    return replay.observation.weighted(by_batch).reshape(replay.rows, -1).sum(1)
+
+
+def _resample_counts(problem: Problem, members: int) -> list[Tensor]:
+    """Return how often each row occurs in each member's resample."""
+    if isinstance(problem.data, Stream):
+        raise ValueError("bootstrap must tell rows apart, which a DataLoader hides. Pass arrays.")
+    n, like = len(problem.data), problem.density.prior_mean
+    capacity = 1 << (n - 1).bit_length()  # so that growing data rarely changes the shape
+    generators = [(problem.seed / "bootstrap" / m).generator() for m in range(members)]
+    return [
+        torch.randint(n, (n,), generator=g).bincount(minlength=capacity).to(like)
+        for g in generators
+    ]
+
+
+def _floats(x: Inputs) -> list[Tensor]:
+    return [part for part in parts(x) if part.is_floating_point()]
+
+
+def _with_floats(x: Inputs, floats: list[Tensor]) -> Inputs:
+    remaining = iter(floats)
+    return apply(lambda part: next(remaining) if part.is_floating_point() else part, x)
+
+
+def _feature_ranges(problem: Problem) -> list[Tensor]:
+    rows = next(problem.data.shuffled(4096, problem.seed / "ranges"))
+    if not _floats(rows.x):
+        raise ValueError("Adversarial training moves the inputs, so some must be floating-point.")
+    return [part.amax(0) - part.amin(0) for part in _floats(rows.x)]
+
+
+@torch.no_grad()
+def _plain_output(network: nn.Module, x: Inputs) -> Tensor:
+    with Layers({}):
+        return copy.deepcopy(network).to(parts(x)[0].device).eval()(x)
+
+
+def _combine(problem: Problem, networks: Sequence[nn.Module]) -> Posterior:
+    """Make each trained network a draw, with its own buffers and its own fitted noise."""
+    if not isinstance(problem.function, BNN):
+        raise ValueError("networks replace a BNN's network, so the model must be a bn.BNN.")
+    model, rows, members = problem.model, problem.some_rows, []
+    for network in networks:
+        function = copy.deepcopy(problem.function)
+        try:
+            function.net.load_state_dict(network.state_dict())
+        except RuntimeError as error:
+            raise ValueError(f"The networks must be copies of the BNN's. {error}") from error
+        theirs, ours = (_plain_output(net, rows.x) for net in (network, function.net))
+        if not torch.allclose(theirs, ours, atol=1e-5):
+            raise ValueError("The networks must be copies of the BNN's, but give other outputs.")
+        inspected = Model(function, rows.x, rows.y, model.device, model.schema)
+        member = replace(problem, model=inspected, previous=None, trained=True)
+        thetas, _ = settle(member, member.density, member.starts(1)[0])
+        values = collect.constrain(member, member.density, thetas)
+        members.append({name: value[0] for name, value in values.items()} | inspected.constants)
+    shared = {
+        n: v
+        for n, v in members[0].items()
+        if n in model.constants and all(torch.equal(v, m[n]) for m in members)
+    }
+    draws = {
+        name: torch.stack([m[name] for m in members]) for name in members[0] if name not in shared
+    }
+    return collect.assemble(
+        problem, Density(model, constants=shared), Draws(len(members), draws), {}
+    )

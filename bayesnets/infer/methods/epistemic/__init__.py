@@ -1,0 +1,1 @@
+"""Networks with an epistemic index: a user's ``enn``, the ``epinet`` and the ``hypermodel``."""

@@ -1,0 +1,224 @@
+"""Train an epistemic neural network f(x, z) (Osband et al., 2023).
+
+Each step draws a few indices ``z`` and lowers the mean, over them, of the negative log joint
+density. Nothing is inferred about ``z``: the posterior's draws are fresh standard normal indices.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Categorical, Normal, OneHotCategorical
+
+from bayesnets.infer import collect
+from bayesnets.infer.method import Method
+from bayesnets.infer.methods.epistemic.perturbation import Perturbation
+from bayesnets.infer.optimiser import Trained, minimise
+from bayesnets.infer.problem import Problem
+from bayesnets.model.bound import Model
+from bayesnets.model.density import Density
+from bayesnets.model.distributions import core_of
+from bayesnets.model.layout import Layout
+from bayesnets.model.replay import Replay
+from bayesnets.nn.epistemic import FROZEN
+from bayesnets.options import check_count
+from bayesnets.posterior.draws import Draws
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.runtime.data import Batch, Stream
+from bayesnets.runtime.feed import Tick
+
+# From the trained vector, a batch and one index to the model's replay and its log prior.
+AtIndex = Callable[[Tensor, Batch, Tensor], tuple[Replay, Tensor]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexedMethod(Method):
+    """What the methods with an epistemic index share; ``ENN`` explains the options."""
+
+    _takes_index = True
+    indices: int = 8
+    bootstrap: bool | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    draws: int = 100
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self.indices, "indices")
+        if not isinstance(self.bootstrap, bool | None):
+            raise ValueError(f"bootstrap must be True, False or None, not {self.bootstrap!r}.")
+
+    def _fit_as_it_stands(
+        self,
+        problem: Problem,
+        theta: Tensor,
+        held: Collection[str] = (),
+        shares_statistics: bool = False,
+    ) -> Posterior:
+        """Train a model that declares its index, from ``theta``, but for the ``held`` sites.
+
+        ``shares_statistics`` says that no batch norm's input depends on the index.
+        """
+        index, density = _index_layout(problem.model), problem.density.holding(held, theta)
+
+        def at_index(theta: Tensor, batch: Batch, z: Tensor) -> tuple[Replay, Tensor]:
+            replay = density.replay(theta, batch, index.split(z))
+            return replay, density.log_prior(theta, replay, jacobian=False)
+
+        start = density.flatten(problem.density.split(theta))
+        ((theta,), history), state = self._train(problem, density, start, at_index, index.size)
+        draws = index.split((problem.seed / "draws").normal(self.draws, index.size, like=theta))
+        if shares_statistics:
+            density = collect.frozen_at(problem, density, theta)
+        elif density.batch_statistics:
+            draws |= _statistics_by_index(problem, density, theta, draws)
+        points = density.holding(density.sites, theta)
+        return collect.assemble(problem, points, Draws(self.draws, draws), history, _state=state)
+
+    def _train(
+        self,
+        problem: Problem,
+        density: Density,
+        start: Tensor,
+        at_index: AtIndex,
+        size: int,
+        classes_too: bool = False,
+    ) -> tuple[Trained, dict[str, Tensor]]:
+        """Fit a vector for all indices of this size. Also return what a warm start must keep."""
+        perturbation = self._perturbation(problem)
+        seen = at_index(start, problem.some_rows, start.new_zeros(size))[0].observation
+        is_class = isinstance(
+            core_of(seen.distribution), Bernoulli | Categorical | OneHotCategorical
+        )
+        perturbs = (classes_too or not is_class) if self.bootstrap is None else self.bootstrap
+
+        def log_joint(vector: Tensor, batch: Batch, z: Tensor) -> Tensor:
+            replay, log_prior = at_index(vector, batch, z)
+            terms = problem.model.row_terms(replay)
+            if perturbs:
+                terms = perturbation.log_likelihood(terms, replay.observation, batch, z)
+            return (batch.weight * terms).sum() + log_prior
+
+        over = _mapper(partial(log_joint, start, problem.some_rows), start.new_zeros(2, size))
+
+        def loss(vector: Tensor, tick: Tick, own: Any) -> Tensor:
+            indices = tick.noise.reshape(self.indices, size)
+            return -over(partial(log_joint, vector, tick.batch))(indices).mean()
+
+        def held_out_loss(vector: Tensor, tick: Tick, own: Any) -> Tensor:
+            """Score the mixture over indices: the training loss would punish honest doubt."""
+            by_row = over(lambda z: problem.model.row_terms(at_index(vector, tick.batch, z)[0]))
+            terms = by_row(tick.noise.reshape(self.indices, size))
+            return -(tick.batch.weight * (terms.logsumexp(0) - math.log(self.indices))).sum()
+
+        learning = replace(problem, trained=False)  # the default lr is to suit what is learned
+        learning.density = density
+        trained = minimise(
+            learning,
+            density,
+            [start],
+            loss,
+            noise=self.indices * size,
+            held_out_loss=held_out_loss,
+            label=self.name,
+            steps=self.steps,
+            batch_size=self.batch_size,
+            lr=self.lr,
+        )
+        return trained, {"salt": perturbation.salt}
+
+    def _perturbation(self, problem: Problem) -> Perturbation:
+        like, n = problem.density.prior_mean, len(problem.data)
+        salt = torch.rand((), generator=(problem.seed / "salt").generator())
+        salt = problem.previous._state.get("salt", salt) if problem.previous else salt
+        salt = salt.to(like.device, torch.float64)
+        if isinstance(problem.data, Stream):
+            weight = problem.data.minibatches(problem.data.batch_size, problem.seed)(0, 1).weight
+            return Perturbation(salt, True, weight.max())
+        rows = min(problem.batch_size(self.batch_size) or n, n)
+        return Perturbation(salt, False, like.new_tensor(n / rows))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ENN(IndexedMethod):
+    """Train your own ``f(x, z)``: any model that calls ``bn.nn.epistemic_index``.
+
+    Its other unknowns get point estimates, regularised by their priors if they have any. Work that
+    does not depend on ``z`` is done once for all indices.
+
+    Parameters
+    ----------
+    indices
+        How many indices a step trains on.
+    bootstrap
+        Whether each index sees its own version of the data: targets with added noise, or, where
+        the likelihood has no location to move, reweighted rows. None does so except for classes.
+    steps, batch_size, lr, draws
+        See ``Method``. The default is 2,000 steps.
+
+    Examples
+    --------
+    >>> ENN(indices=16).draws
+    100
+    """
+
+    name = "enn"
+
+    def _fit(self, problem: Problem) -> Posterior:
+        return self._fit_as_it_stands(problem, problem.starts(1)[0])
+
+
+def start_of_extension(problem: Problem, spreads: Mapping[str, float]) -> tuple[Tensor, list[str]]:
+    """Return where an extended BNN begins, and the sites of its prior function.
+
+    Those are drawn, and so are the sites in ``spreads``, unless a warm start brings them along.
+    """
+    density, (theta,) = problem.density, problem.starts(1)
+    frozen = density.names(lambda site: site.name.startswith(FROZEN))
+    known = problem.previous.points if problem.previous else {}
+    drawn = {
+        name: spread * (problem.seed / name).normal(*density.sites[name].shape, like=theta)
+        for name, spread in {**dict.fromkeys(frozen, 1.0), **spreads}.items()
+        if name not in known
+    }
+    return density.flatten(density.split(theta) | drawn), frozen
+
+
+def _index_layout(model: Model) -> Layout:
+    sites = [site for site in model.sites.values() if site.is_index]
+    if not sites:
+        raise ValueError(
+            "The model has no epistemic index, so all draws would be the same. Call "
+            "bn.nn.epistemic_index in it, or let method='epinet' or 'hypermodel' add one."
+        )
+    for site in sites:
+        prior = core_of(model.structure.fixed_priors.get(site.name))  # type: ignore[arg-type]
+        if not isinstance(prior, Normal) or prior.loc.any() or (prior.scale != 1).any():
+            raise ValueError(f"The index {site.name!r} must be standard normal, and unscaled.")
+    return Layout(sites, model.dtype, model.device)
+
+
+def _mapper(function: Callable[[Tensor], Tensor], indices: Tensor) -> Callable:
+    """Return ``vmap``, which shares what does not depend on the index, or else a plain loop."""
+    try:
+        torch.vmap(function)(indices)
+    except RuntimeError:  # a recurrent layer that depends on z, or Python that branches on it
+        return lambda one: lambda many: torch.stack([one(z) for z in many])
+    return torch.vmap
+
+
+def _statistics_by_index(
+    problem: Problem, density: Density, theta: Tensor, draws: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return each draw's own batch-norm statistics."""
+    found = []
+    for values in zip(*draws.values(), strict=True):
+        index = dict(zip(draws, values, strict=True))
+        at_index = Density(problem.model, density.held, index, batch_statistics=True)
+        found.append(collect.running_statistics(problem, at_index, theta))
+    return {name: torch.stack([draw[name] for draw in found]) for name in found[0]}

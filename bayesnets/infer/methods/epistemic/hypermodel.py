@@ -1,0 +1,141 @@
+"""The linear hypermodel (Dwaracherla et al., 2020): an ensemble's worth of weights, b + A z."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bayesnets.infer import collect
+from bayesnets.infer.methods.epistemic.enn import IndexedMethod, start_of_extension
+from bayesnets.infer.methods.epistemic.perturbation import has_location, shift_of
+from bayesnets.infer.problem import Problem
+from bayesnets.model.distributions import is_unconstrained
+from bayesnets.model.layout import Layout
+from bayesnets.model.replay import Replay
+from bayesnets.nn.bnn import BNN
+from bayesnets.nn.hypermodel import SLOPES
+from bayesnets.options import check_count, check_positive
+from bayesnets.posterior.draws import FactoredNormal
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.runtime.data import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hypermodel(IndexedMethod):
+    """Make the weights a linear function of the index, and fit every index to its own data.
+
+    A ``BNN`` also gets a prior function: a second network whose weights move with the index, and
+    are never trained. Its draws are indices.
+
+    A hand-written model has no output to add that to. Each index shifts the centres of its priors
+    instead, which needs Normal, Student-t, Laplace or Cauchy priors. Constrained sites, such as
+    scales, get point estimates. Its draws are those of its own sites.
+
+    Parameters
+    ----------
+    index_size
+        The length of the index, and so the rank of the weights' covariance.
+    prior_scale
+        What a ``BNN``'s prior function is multiplied by. On standardised inputs its own
+        standard deviation is 1 to 2.
+    weight_scale
+        The standard deviation of the Normal prior on a ``BNN``'s slopes, ``A``.
+    indices, bootstrap
+        See ``ENN``. A hand-written model has its data perturbed by default, also for classes.
+    steps, batch_size, lr, draws
+        See ``Method``. The default is 2,000 steps.
+
+    Examples
+    --------
+    >>> Hypermodel(index_size=6, prior_scale=3.0).draws
+    100
+    """
+
+    name = "hypermodel"
+    index_size: int = 8
+    prior_scale: float = 1.0
+    weight_scale: float = 0.3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self.index_size, "index_size")
+        check_positive(self.prior_scale, "prior_scale", or_zero=True)
+        check_positive(self.weight_scale, "weight_scale")
+
+    def _extension(self, model: Callable) -> dict[str, object] | None:
+        if not isinstance(model, BNN):
+            return None
+        options = {"index_size": int(self.index_size), "prior_scale": float(self.prior_scale)}
+        return {"kind": "hypermodel", "weight_scale": float(self.weight_scale), **options}
+
+    def _fit(self, problem: Problem) -> Posterior:
+        if not isinstance(problem.function, BNN):
+            return self._fit_hand_written(problem)
+        if not any(name.startswith(SLOPES) for name in problem.model.sites):
+            raise ValueError("A hypermodel varies the weights that have a prior, and none has.")
+        return self._fit_as_it_stands(problem, *start_of_extension(problem, {}))
+
+    def _fit_hand_written(self, problem: Problem) -> Posterior:
+        """Randomised MAP: exact for a linear Gaussian model, as the index grows."""
+        if (self.prior_scale, self.weight_scale) != (
+            Hypermodel.prior_scale,
+            Hypermodel.weight_scale,
+        ):
+            raise ValueError(
+                "prior_scale and weight_scale need a bn.BNN. Change this model's own priors."
+            )
+        density, (centre,) = problem.density, problem.starts(1)
+        moving = _moving_sites(problem, centre)
+        shape = self.index_size, moving.size
+        slopes = problem.previous._state.get("slopes") if problem.previous else None
+        slopes = centre.new_zeros(shape) if slopes is None or slopes.shape != shape else slopes
+        keys = -1 - torch.arange(moving.size, device=centre.device).double()  # rows have the rest
+        anchors = (
+            self._perturbation(problem).unit_vectors(keys, 1, self.index_size)[:, 0].to(centre)
+        )
+
+        def at_index(vector: Tensor, batch: Batch, z: Tensor) -> tuple[Replay, Tensor]:
+            centre, slopes = vector.split([density.size, math.prod(shape)])
+            values, steps = density.split(centre), moving.split(z @ slopes.reshape(shape))
+            theta = torch.cat([(v + steps.get(name, 0)).flatten() for name, v in values.items()])
+            replay = density.replay(theta, batch)
+            shifts = [
+                shift_of(replay.latents[name], noise).sum()
+                for name, noise in moving.split(anchors @ z).items()
+            ]
+            return replay, sum(shifts, density.log_prior(theta, replay, jacobian=False))
+
+        start = torch.cat([centre, slopes.to(centre).flatten()])
+        ((vector,), history), state = self._train(
+            problem, density, start, at_index, self.index_size, classes_too=True
+        )
+        centre, slopes = vector[: density.size], vector[density.size :].reshape(shape)
+        rest = density.holding(density.sites.keys() - moving.sites.keys(), centre)
+        mean = rest.flatten(density.split(centre))
+        gaussian = FactoredNormal(mean, torch.zeros_like(mean), slopes.T)
+        return collect.from_gaussians(
+            problem, rest, [gaussian], self.draws, history, _state=state | {"slopes": slopes}
+        )
+
+
+def _moving_sites(problem: Problem, theta: Tensor) -> Layout:
+    """Return the sites that are to move with the index."""
+    density = problem.density
+    if any(site.is_index for site in problem.model.sites.values()):
+        raise ValueError("The model has an epistemic index of its own. Use method='enn'.")
+    names = density.names(lambda site: site.is_latent and is_unconstrained(site.support))
+    if not names:
+        raise ValueError(
+            "A hypermodel varies the latent sites that range over all real numbers, and the model "
+            "has none. Give its unknowns Normal priors, or use method='ensemble'."
+        )
+    latents = density.replay(theta, problem.some_rows).latents
+    if others := [name for name in names if not has_location(latents[name])]:
+        raise ValueError(
+            f"A hypermodel shifts each prior's centre by a random multiple of its scale, and the "
+            f"priors of {others} have no such pair. Write them with Normal, StudentT, Laplace or "
+            "Cauchy, or use method='svi'."
+        )
+    return Layout((density.sites[name] for name in names), density.dtype, density.device)

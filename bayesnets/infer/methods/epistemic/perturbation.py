@@ -1,0 +1,96 @@
+"""Give each index its own version of the data, so that fitting them all leaves a spread.
+
+Row ``i`` has a fixed unit vector ``c_i``, which makes ``c_i . z`` standard normal. A likelihood
+with a location moves its target by that many noise scales (Dwaracherla et al., 2020). Any other
+weighs the row by an exponential variable made from it, as the Bayesian bootstrap does.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Cauchy, Independent, Laplace, Normal, StudentT
+
+from bayesnets.model.distributions import core_of
+from bayesnets.model.inputs import parts
+from bayesnets.model.layers import Unchecked
+from bayesnets.model.replay import Statement
+from bayesnets.runtime.data import Batch
+
+_LOCATION_FAMILIES = (Normal, StudentT, Laplace, Cauchy)
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    """The noise that an index adds to each row.
+
+    Attributes
+    ----------
+    salt
+        A float64 scalar in (0, 1) that picks the vectors. A warm start keeps it.
+    by_content
+        Whether to know a row by its values, because a DataLoader hides its place.
+    unit_weight
+        The weight in a batch of a row that counts once.
+    """
+
+    salt: Tensor
+    by_content: bool
+    unit_weight: Tensor
+
+    def log_likelihood(self, terms: Tensor, seen: Statement, batch: Batch, z: Tensor) -> Tensor:
+        """Perturb the rows' log-likelihoods, shape ``(rows,)``; ``seen`` is the observed site."""
+        rows, count = len(terms), seen.value[0].numel() if has_location(seen) else 1
+        noise = (self.unit_vectors(self._key(batch), count, len(z)).to(z.dtype) * z).sum(-1)
+        copies = batch.weight / self.unit_weight  # the noise of several rows averages out
+        if has_location(seen):
+            noise = noise * copies.clamp(min=1e-6).rsqrt()[:, None]
+            return terms + shift_of(seen, noise).reshape(rows, -1).sum(1)
+        weight = -(torch.erfc(noise[:, 0] / math.sqrt(2)) / 2).clamp(min=1e-30).log()
+        return terms * (1 + (weight - 1) * copies.clamp(min=1).rsqrt())
+
+    def unit_vectors(self, keys: Tensor, count: int, size: int) -> Tensor:
+        """Hash whole float64 numbers to unit vectors, shape ``(len(keys), count, size)``."""
+        # The hash is continuous, so that engines agree although they round differently.
+        rates = self._irrationals(count * size)
+        vectors = (1e6 * (keys[:, None] * rates).sin() + 1e3 * rates).sin().reshape(-1, count, size)
+        return vectors * vectors.square().sum(-1, keepdim=True).rsqrt()
+
+    def _key(self, batch: Batch) -> Tensor:
+        """Return a whole float64 number for each row, which no other row of the batch affects."""
+        if not self.by_content:
+            return batch.row.double()
+        key = self.salt.new_zeros(len(batch.y))
+        for number, part in enumerate([batch.y, *parts(batch.x)], 1):
+            values = part.reshape(len(part), -1).double()  # padding with zeros changes nothing
+            values = (values * 2**16).round() if part.is_floating_point() else values
+            factors = (2**13 * (1e3 * number * self._irrationals(values.shape[1])).sin()).round()
+            key = key + (values * (2 * factors + 1)).sum(1)  # whole numbers add up exactly
+        return key
+
+    def _irrationals(self, count: int) -> Tensor:
+        return (torch.arange(1, count + 1, device=self.salt.device).double() + self.salt).sqrt()
+
+
+def has_location(statement: Statement) -> bool:
+    """Tell whether a statement's distribution has a location and a scale."""
+    return isinstance(core_of(statement.distribution), _LOCATION_FAMILIES)
+
+
+def shift_of(statement: Statement, noise: Tensor) -> Tensor:
+    """Return zeros whose gradient is that of moving the statement's value by ``noise`` scales.
+
+    The scale gets none of it. It would take the added noise for real noise, add more, and never
+    settle; as it is, it follows the residuals of all indices, like a step of EM.
+    """
+    core: Any = core_of(statement.distribution)
+    fixed = {name: getattr(core, name).detach() for name in core.arg_constraints}
+    with Unchecked():
+        steady = type(core)(**fixed | {"loc": core.loc})
+    events = len(statement.distribution.event_shape)
+    still = statement._replace(distribution=Independent(steady, events))
+    moved = still._replace(value=still.value + fixed["scale"] * noise.reshape(still.value.shape))
+    change = moved.log_prob() - still.log_prob()
+    return change - change.detach()

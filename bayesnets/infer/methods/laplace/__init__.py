@@ -1,0 +1,16 @@
+"""The Laplace approximation (MacKay, 1992), with linearised prediction (Immer et al., 2021).
+
+Around the mode θ*, the posterior is taken to be Gaussian, with the precision
+
+    H = Σₙ Jₙᵀ Λₙ Jₙ + P.
+
+Jₙ is the Jacobian of the likelihood's parameters for row n, Λₙ their Fisher information
+(``fisher``), and P the prior's curvature (``prior``). ``anatomy`` finds the layers through
+``taps``, and ``plan`` cuts H into ``blocks``; ``curvature`` fills them in one sweep; ``newton``
+polishes the mode; ``evidence`` tunes the prior and the noise, under one ``restraint``; and
+``method`` puts the steps in order.
+"""
+
+from bayesnets.infer.methods.laplace.method import Laplace
+
+__all__ = ["Laplace"]

@@ -1,0 +1,124 @@
+"""The likelihood's Fisher information Λ in its own parameters, as a square root: Λ = R Rᵀ.
+
+Sending a column of R back through the model gives a row of Rᵀ J, and the squares of those sum to
+Jᵀ Λ J. For exponential families with their usual links, that is the Gauss-Newton matrix too.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
+from torch import Tensor
+from torch.distributions import Independent
+
+from bayesnets.model.layers import Unchecked
+from bayesnets.model.replay import Replay
+from bayesnets.predictive import families
+
+Parameters = dict[str, Tensor]
+
+# The root of each parameter's information, in families whose parameters are orthogonal.
+_DIAGONAL_ROOTS: dict[str, dict[str, Callable[[Parameters], Tensor]]] = {
+    "gaussian": {"loc": lambda p: 1 / p["scale"], "scale": lambda p: math.sqrt(2) / p["scale"]},
+    "bernoulli": {"logits": lambda p: (p["logits"].sigmoid() * (-p["logits"]).sigmoid()).sqrt()},
+    "poisson": {"rate": lambda p: p["rate"].clamp(min=1e-30).rsqrt()},
+}
+_SIMULATED_TARGETS = 128
+
+
+class Fisher:
+    """The information in one batch, whose *elements* are its independent targets.
+
+    Attributes
+    ----------
+    family, parameters
+        As ``describe`` gives them.
+    varying
+        The parameters that require a gradient.
+    weight
+        Shape ``(rows, elements)``: how much each target counts.
+    columns
+        The number of columns of R for one row.
+    """
+
+    def __init__(self, replay: Replay, row_weight: Tensor) -> None:
+        statement = replay.observation
+        self.family, self.parameters = families.describe(statement.distribution, replay.rows)
+        self.varying = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        counts = statement.weighted(row_weight.new_ones(statement.distribution.batch_shape))
+        counts = _by_element(statement.distribution, counts.detach())
+        self.weight = row_weight[:, None] * counts.reshape(replay.rows, -1)
+        self._widths = [p.numel() // self.weight.numel() for p in self.varying.values()]
+        self.columns = self.weight.shape[1] * sum(self._widths)
+
+    def probes(self, count: int | None) -> Parameters:
+        """Return vectors v with Σ v vᵀ = Λ, each parameter's of shape ``(probes, rows, ...)``.
+
+        They are the columns of R, or ``count`` random sums of them, which are right on average.
+        """
+        (rows, elements), like = self.weight.shape, self.weight
+        if count is None:
+            mixing = torch.eye(self.columns).to(like)[:, None].expand(-1, rows, -1)
+        else:
+            mixing = (2 * torch.randint(2, (count, rows, self.columns)) - 1).to(like) / count**0.5
+        vectors = self._times_root(mixing.unflatten(2, (elements, -1)))
+        weight = self.weight[..., None]
+        vectors = torch.where(weight > 0, vectors * weight.sqrt(), 0.0)
+        pieces = zip(self.varying.items(), vectors.split(self._widths, -1), strict=True)
+        return {name: piece.reshape(-1, *p.shape) for (name, p), piece in pieces}
+
+    def _times_root(self, vectors: Tensor) -> Tensor:
+        """Multiply vectors of shape ``(probes, rows, elements, width)`` by each element's R."""
+        parameters = {name: p.detach() for name, p in self.parameters.items()}
+        shape = (*self.weight.shape, -1)
+        if isinstance(self.family, families.Categorical):  # Λ = diag(p) - p pᵀ
+            probs = parameters["logits"].softmax(-1).reshape(shape)
+            scaled = probs.sqrt() * vectors
+            return scaled - probs * scaled.sum(-1, keepdim=True)
+        if roots := _DIAGONAL_ROOTS.get(self.family.name):
+            diagonal = [roots[name](parameters).reshape(shape) for name in self.varying]
+            return vectors * torch.cat(diagonal, -1)
+        scores = self._simulated_scores(parameters, max(_SIMULATED_TARGETS, vectors.shape[-1]))
+        root = torch.linalg.qr(scores.movedim(0, -2), mode="r").R / math.sqrt(len(scores))
+        return torch.einsum("prei,reij->prej", vectors, root)
+
+    @torch.enable_grad()
+    def _simulated_scores(self, parameters: Parameters, count: int) -> Tensor:
+        """Return the scores of simulated targets, shape ``(count, rows, elements, width)``."""
+        copies = {name: p.expand(count, *p.shape) for name, p in parameters.items()}
+        leaves = [copies[name].requires_grad_() for name in self.varying]
+        family: Any = self.family
+        with Unchecked():
+            is_general = isinstance(family, families.General)
+            built = family.blueprint.build(copies) if is_general else family.torch_class(**copies)
+            name = type(built).__name__
+            if any(getattr(b, "requires_grad", False) for b in vars(built.support).values()):
+                raise ValueError(
+                    f"The range of the observed {name} moves with the unknowns, so the posterior "
+                    "has an edge that no Gaussian describes. Use a sampler such as 'nuts'."
+                )
+            try:
+                targets = built.sample()
+            except NotImplementedError as error:
+                raise ValueError(
+                    f"Laplace simulates targets to find the curvature of {name}: define its sample."
+                ) from error
+            scores = torch.autograd.grad(
+                built.log_prob(targets).sum(), leaves, materialize_grads=True
+            )
+        joined = torch.cat([s.reshape(count, *self.weight.shape, -1) for s in scores], -1)
+        return joined.nan_to_num(0.0, 0.0, 0.0)  # a target may round to the edge of its range
+
+
+def _by_element(distribution: Any, counts: Tensor) -> Tensor:
+    """Carry counts from a distribution's batch shape to that of its core, through any masks."""
+    if isinstance(distribution, MaskedDistribution):
+        counts = counts * distribution._mask
+    elif isinstance(distribution, Independent):
+        events = distribution.event_shape[: distribution.reinterpreted_batch_ndims]
+        counts = counts.reshape(*counts.shape, *(1,) * len(events)).expand(*counts.shape, *events)
+    elif not isinstance(distribution, ExpandedDistribution):
+        return counts
+    return _by_element(distribution.base_dist, counts)

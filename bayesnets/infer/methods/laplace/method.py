@@ -1,0 +1,217 @@
+"""The options of the Laplace approximation, and its steps in order."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bayesnets.errors import ConvergenceWarning
+from bayesnets.infer import collect
+from bayesnets.infer.method import Method
+from bayesnets.infer.methods.laplace.anatomy import Anatomy
+from bayesnets.infer.methods.laplace.curvature import Curvature, Sweep
+from bayesnets.infer.methods.laplace.evidence import Evidence, Noise, find_noise
+from bayesnets.infer.methods.laplace.newton import polish
+from bayesnets.infer.methods.laplace.plan import Plan, choose_sites, make_plan
+from bayesnets.infer.methods.laplace.prior_floor import restrained
+from bayesnets.infer.optimiser import Trained, minimise, negative_log_joint, settle
+from bayesnets.infer.problem import Problem
+from bayesnets.model.density import Density
+from bayesnets.nn.priors import NormalPrior
+from bayesnets.options import check_choice
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.predictive.families import ClassFamily
+
+_PROBES, _MOST_EXACT = 16, 32  # backward passes for each batch
+_MOST_POLISHED = 4096  # weights; Newton steps seldom help a larger network
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laplace(Method):
+    """A Gaussian at the posterior's mode, or at a trained network's weights.
+
+    It is exact for a linear model with Normal priors and known noise. ``Posterior.info`` gives the
+    ``"log_evidence"``, the ``"structure"`` used, and the tuned ``"prior_precision_factor"``.
+
+    Parameters
+    ----------
+    weights
+        Which are uncertain: ``"all"``, ``"last"`` for the last layer, or a list of names as in
+        ``BNN``. ``"auto"`` takes all of a small network, or of a medium one for regression that
+        is made of linear and convolutional layers, and else the last layer.
+    structure
+        ``"full"``, ``"diagonal"`` or ``"kronecker"``, which is diagonal in whatever is not a linear
+        or convolutional layer. ``"auto"`` is full for up to 2,048 weights or training targets, and
+        Kronecker beyond.
+    curvature
+        ``"gauss-newton"`` takes one backward pass for each output. ``"fisher"`` estimates the same
+        matrix from 16 random ones, and ``"auto"`` turns to that beyond 32 outputs.
+    tune
+        Whether the marginal likelihood sets a learned noise, and one factor on the weights' prior
+        precision. None tunes the noise, and the prior if it is ``BNN``'s default, but stops
+        short of washing out a classifier. True follows the evidence all the way, and rescales
+        Normal priors that you stated too. A fixed noise is always kept.
+    linearised
+        Whether a draw is the model expanded to first order around the mode, which is the model
+        that the curvature describes. Without this, draws of hidden layers predict badly.
+    steps, batch_size, lr
+        For finding the mode; see ``Method``. A trained network takes no steps unless asked to.
+    draws
+        None takes 1,000 for small models, and down to 100 for large ones.
+
+    Examples
+    --------
+    >>> import torch, bayesnets as bn
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> model = bn.BNN(torch.nn.Linear(1, 1), bn.nn.Gaussian(0.5), bn.nn.NormalPrior(1.0))
+    >>> posterior = bn.fit(model, x, 2 * x, method=Laplace(steps=100), seed=0)
+    >>> round(posterior.info["log_evidence"], 2)
+    -10.36
+    """
+
+    name = "laplace"
+    weights: str | Sequence[str] = "auto"
+    structure: str = "auto"
+    curvature: str = "auto"
+    tune: bool | None = None
+    linearised: bool = True
+    steps: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    draws: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice(self.structure, "structure", ("auto", "full", "kronecker", "diagonal"))
+        check_choice(self.curvature, "curvature", ("auto", "gauss-newton", "fisher"))
+        if self.tune not in (None, True, False) or self.linearised not in (True, False):
+            raise ValueError("tune must be None, True or False, and linearised True or False.")
+        if not isinstance(self.weights, str):
+            names = tuple(self.weights) if isinstance(self.weights, Sequence) else ()
+            if not names or not all(isinstance(name, str) for name in names):
+                raise ValueError(f"weights must be 'all', 'last' or names, not {self.weights!r}.")
+            object.__setattr__(self, "weights", names)
+
+    @torch.enable_grad()
+    def _fit(self, problem: Problem) -> Posterior:
+        problem.require_latents(self.name)
+        if not problem.model.structure.is_repeatable:
+            raise ValueError(
+                "The model draws random numbers outside pyro.sample, so it has no one mode or "
+                "curvature. Make its forward pass deterministic, or use method='svi'."
+            )
+        # Planning comes first, so that a request that cannot be met costs no training.
+        (start,) = problem.starts(1)
+        anatomy = self._anatomy(problem, start)
+        tunes_prior = self._tunes_prior(problem, anatomy)
+        plan, noise, probes = self._plan(problem, anatomy, tunes_prior)
+
+        (mode,), history = self._find_mode(problem, start)
+        frozen = collect.frozen_at(problem, problem.density, mode)
+        density = frozen.holding(frozen.sites.keys() - anatomy.free.keys(), mode)
+        theta = density.flatten(frozen.split(mode))
+        anatomy = Anatomy(density, theta, anatomy.batch)
+
+        def measure(theta: Tensor) -> Curvature:
+            return Sweep(anatomy, plan, theta, probes)(problem, factors_are_data=tunes_prior)
+
+        curvature = measure(theta)
+        if density.size <= _MOST_POLISHED and self.steps != 0 and not problem.trained:
+            theta, curvature = polish(problem, density, theta, curvature, measure)
+        evidence = Evidence(anatomy, theta, curvature, noise)
+        factors = evidence.maximise(tunes_prior)
+
+        left_out = {*plan.apart, *filter(problem.model.has_moving_support, density.sites)}
+        expanded = [name for name in density.sites if name not in left_out]
+
+        def build(factors: Tensor, draws: int) -> Posterior:
+            gaussians = [evidence.gaussian(factors)]
+            posterior = collect.from_gaussians(problem, density, gaussians, draws, history)
+            posterior._linearised_at = {name: posterior._centre[name] for name in expanded}
+            return posterior
+
+        if tunes_prior and self.tune is None and isinstance(anatomy.fisher.family, ClassFamily):
+            factors = restrained(problem, factors, build)
+        posterior = build(factors, self.draws or 2 * min(max(2**19 // density.size, 50), 500))
+        if not self.linearised:
+            posterior._linearised_at = {}
+        posterior.info = {
+            "log_evidence": float(evidence(factors)),
+            "structure": plan.structure,
+            "prior_precision_factor": float(factors[0].exp()),
+        }
+        return posterior
+
+    def _anatomy(self, problem: Problem, start: Tensor) -> Anatomy:
+        """Choose the uncertain sites, and examine the density over them."""
+        rows, whole = problem.some_rows, problem.density.with_stored_statistics()
+        rows = rows.take(slice(2)) if problem.model.structure.is_additive else rows
+        density = whole.holding_points(start)
+        anatomy = Anatomy(density, start[: density.size], rows)
+        chosen = choose_sites(anatomy, self.weights, self.structure)
+        if len(chosen) < len(density.sites):
+            density = whole.holding(whole.sites.keys() - chosen, start)
+            anatomy = Anatomy(density, density.flatten(whole.split(start)), rows)
+        if scales := [name for name in anatomy.parents if name not in anatomy.precisions]:
+            warnings.warn(
+                f"Other sites' priors depend on {scales}. At the joint mode such a scale is too "
+                "small, and may collapse to zero. Check the result against 'nuts'.",
+                ConvergenceWarning,
+                stacklevel=5,
+            )
+        return anatomy
+
+    def _tunes_prior(self, problem: Problem, anatomy: Anatomy) -> bool:
+        density = anatomy.density
+        if self.tune is None:
+            stated = getattr(problem.function, "_priors", {})
+            weights = density.names(lambda site: site.is_weight)
+            return bool(weights) and all(stated.get(name) == NormalPrior() for name in weights)
+        if self.tune and (not (tuned := _weights(density)) or set(tuned) - density.gaussian):
+            raise ValueError(
+                "tune=True rescales fixed Normal priors, which these sites lack: "
+                f"{[name for name in tuned or density.sites if name not in density.gaussian]}."
+            )
+        return self.tune
+
+    def _plan(
+        self, problem: Problem, anatomy: Anatomy, tunes_prior: bool
+    ) -> tuple[Plan, Noise | None, int | None]:
+        """Return the blocks, the noise if it can be tuned beside them, and the probes to use."""
+        sites, noise = anatomy.density.sites, find_noise(anatomy)
+        apart = noise.sites if noise else []
+        if tunes_prior:
+            untuned = [name for name in sites if name not in _weights(anatomy.density)]
+            noise, apart = (noise if untuned == apart else None), untuned
+        if len(apart) == len(sites):  # only the noise is unknown
+            noise, apart = None, []
+        columns = anatomy.fisher.columns
+        is_exact = self.curvature == "gauss-newton" or (
+            self.curvature == "auto" and columns <= _MOST_EXACT
+        )
+        gradients = len(problem.data) * (columns if is_exact else _PROBES)
+        if is_exact and noise and anatomy.fisher.family.name == "gaussian":
+            gradients //= 2  # the scale's own do not reach the weights
+        plan = make_plan(anatomy, self.structure, apart, gradients)
+        return plan, None if self.tune is False else noise, None if is_exact else _PROBES
+
+    def _find_mode(self, problem: Problem, start: Tensor) -> Trained:
+        """Find the mode in unconstrained space, where the Gaussian lives."""
+        density = problem.density
+        if problem.trained:
+            settled = settle(problem, density, start, jacobian=True)
+            if not self.steps:
+                return settled
+            start = settled.thetas[0]
+        loss = negative_log_joint(density, jacobian=True)
+        options: dict = {"steps": self.steps, "batch_size": self.batch_size, "lr": self.lr}
+        return minimise(problem, density, [start], loss, label=self.name, **options)
+
+
+def _weights(density: Density) -> list[str]:
+    """Return the sites whose prior tuning rescales: the modules' weights, or else Normal ones."""
+    return density.names(lambda s: s.is_weight) or density.names(
+        lambda s: s.name in density.gaussian
+    )

@@ -1,0 +1,95 @@
+"""Decide which sites are uncertain, and how their precision is cut into blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bayesnets.infer.methods.laplace.anatomy import Anatomy, sites_of
+from bayesnets.infer.methods.laplace.taps import Layer
+from bayesnets.limits import check_fits
+from bayesnets.nn.bnn import select_weights
+from bayesnets.predictive.families import ClassFamily
+
+# Defaults stay within these limits.
+_DENSE_SIDE, _DENSE_NUMBERS, _DENSE_WORK = 2048, 2**24, 2e11  # for the full curvature
+_FACTOR_SIDE = 4096  # for a Kronecker factor
+_ALL_WEIGHTS = 2**18  # for a network that is uncertain throughout
+
+
+def choose_sites(anatomy: Anatomy, weights: str | Sequence[str], structure: str) -> list[str]:
+    """Return the uncertain sites. The likelihood's own, such as the noise, always are."""
+    sites = anatomy.density.sites
+    of_modules = [name for name, site in sites.items() if site.is_weight]
+    if weights == "auto":
+        weights = "last" if of_modules and not _can_take_all(anatomy, structure) else "all"
+    if weights == "all":
+        return list(sites)
+    chosen = anatomy.last if weights == "last" else select_weights(list(sites), weights)
+    return [name for name in sites if name in chosen or (of_modules and name not in of_modules)]
+
+
+def _can_take_all(anatomy: Anatomy, structure: str) -> bool:
+    size = anatomy.density.size
+    if size <= _DENSE_SIDE or structure in ("full", "diagonal"):
+        return size <= (_ALL_WEIGHTS if structure == "diagonal" else 2 * _DENSE_SIDE)
+    # A large classifier that is uncertain throughout is far too unsure of its own training rows.
+    if size > _ALL_WEIGHTS or isinstance(anatomy.fisher.family, ClassFamily):
+        return False
+    factored = {layer.weight for layer in _modest(anatomy)}
+    return all(leaf.ndim < 2 or name in factored for name, leaf in anatomy.free.items())
+
+
+def _modest(anatomy: Anatomy) -> list[Layer]:
+    return [layer for layer in anatomy.layers if max(anatomy.sides(layer)) <= _FACTOR_SIDE]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The sites in each kind of block. Those ``apart`` form a dense block that is not tuned."""
+
+    structure: str
+    dense: list[str]
+    layers: list[Layer]
+    diagonal: list[str]
+    apart: list[str]
+    is_low_rank: bool
+
+
+def make_plan(anatomy: Anatomy, structure: str, apart: list[str], gradients: int) -> Plan:
+    """Cut the sites into blocks, and refuse those that cannot fit. ``gradients`` will be summed."""
+    names = [name for name in anatomy.free if name not in apart]
+    size, is_default = anatomy.count(names), structure == "auto"
+    is_low_rank = gradients < size and set(names).isdisjoint(anatomy.coupled)
+    side = gradients if is_low_rank else size  # of the matrix that a full structure decomposes
+    if is_default:
+        is_cheap = gradients * size * side <= _DENSE_WORK and size * side <= _DENSE_NUMBERS
+        is_small = size <= 256 or (side <= _DENSE_SIDE and is_cheap)
+        structure = "full" if is_small else "kronecker" if _modest(anatomy) else "diagonal"
+    dense = [name for name in names if structure == "full" or name in anatomy.coupled]
+    if structure != "full" and anatomy.count(dense) > _DENSE_SIDE:
+        raise ValueError(
+            f"A factor or a dependent prior ties together the {anatomy.count(dense):,} numbers in "
+            f"{dense}. Choose fewer with weights=, or pass structure='full'."
+        )
+    layers = []
+    if structure == "kronecker":
+        layers = _modest(anatomy) if is_default else anatomy.layers
+        layers = [layer for layer in layers if layer.weight in names]
+    if structure == "kronecker" and not layers and not is_default:
+        raise ValueError(
+            f"None of {names} has Kronecker factors, which need a linear or convolutional layer "
+            "with untied weights and a plain prior. Pass structure='full' or 'diagonal'."
+        )
+    covered = {*dense, *(name for layer in layers for name in sites_of(layer))}
+
+    if structure == "full":
+        numbers, what = 3 * size * side + 6 * side**2, f"Full curvature over {size:,} weights"
+        cheaper = "Pass structure='kronecker', or weights='last'."
+    else:
+        sides = {layer.weight: max(anatomy.sides(layer)) for layer in layers} or {names[0]: 0}
+        largest = max(sides, key=sides.__getitem__)
+        numbers = 4 * sum(side**2 for side in sides.values()) + 3 * sides[largest] ** 2 + 8 * size
+        what = f"Curvature over {size:,} weights, among them {largest!r},"
+        cheaper = "Choose fewer with weights=, or pass structure='diagonal'."
+    check_fits(8 * (numbers + 9 * anatomy.count(apart) ** 2), what, cheaper)
+    diagonal = [name for name in names if name not in covered]
+    return Plan(structure, dense, layers, diagonal, apart, is_low_rank and structure == "full")

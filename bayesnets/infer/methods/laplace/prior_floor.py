@@ -1,0 +1,64 @@
+"""Keep a tuned prior from washing out a classifier.
+
+The evidence sets the prior's precision to (parameters the rows determine) / |weights|². Rows that
+the network is sure of have almost no curvature, so for a good fit, or for weights that were learned
+from far more rows than these, that is tiny. The logits of unlikely classes then swing freely, and
+one of them wins in each draw. The true posterior has no such draws: the training rows forbid them.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from bayesnets.errors import ConvergenceWarning
+from bayesnets.infer.problem import Problem
+from bayesnets.posterior.posterior import Posterior
+
+_DRAWS, _ROUNDS = 16, 4
+# Of the probability that the network gives to its own first class. Keeping less leaves a good
+# network underconfident, and keeping more leaves an overfitted one overconfident.
+_LEAST_KEPT = 0.9
+
+
+def restrained(
+    problem: Problem, factors: Tensor, build: Callable[[Tensor, int], Posterior]
+) -> Tensor:
+    """Raise the prior's precision until predictions on training rows resemble the network's."""
+    found, is_washed_out = factors.clone(), False
+    for _ in range(_ROUNDS):
+        shrinkage = _shrinkage(problem, build(found, _DRAWS))
+        is_washed_out |= shrinkage(0.5) ** -2 > 10
+        if (share := shrinkage(_LEAST_KEPT)) == 1:
+            break
+        found[0] -= 2 * math.log(share)
+    if is_washed_out:
+        warnings.warn(
+            "The prior that maximises the evidence would wash out this classifier's predictions, "
+            f"so its precision was raised {float((found - factors)[0].exp()):,.0f}-fold. If it "
+            "was trained on more rows, pass them all.",
+            ConvergenceWarning,
+            stacklevel=5,
+        )
+    return found
+
+
+def _shrinkage(problem: Problem, posterior: Posterior) -> Callable[[float], float]:
+    """Return a function from the first class's share to keep, to the logits' spread to allow."""
+    family, outputs = posterior._evaluate(problem.model, problem.some_rows.x, range(_DRAWS))
+    logits = np.maximum(outputs["parameters"]["logits"], -1e30, dtype=float)
+    centre = logits.mean(0, keepdims=True)  # the network's own, as draws are mirrored
+    own = family.probs({"logits": centre})
+    first = own.argmax(-1, keepdims=True)
+
+    def share_that_keeps(kept: float) -> float:
+        share = 1.0
+        while True:
+            probs = family.probs({"logits": centre + share * (logits - centre)})
+            if not np.take_along_axis(probs, first, -1).mean() < kept * own.max(-1).mean():
+                return share
+            share *= 0.8
+
+    return share_that_keeps

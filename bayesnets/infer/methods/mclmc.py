@@ -1,0 +1,221 @@
+"""Microcanonical Langevin Monte Carlo (Robnik et al., 2023), ensembled as in Sommer et al. (2025).
+
+A particle moves at unit speed, and the gradient only turns it. One step of size ε is
+
+    O(ε/2) B(bε) A(ε/2) B((1 - 2b)ε) A(ε/2) B(bε) O(ε/2),
+
+where A moves, B turns, and O adds noise that forgets the direction over a distance L. There is no
+accept step. Instead ε is tuned so that the energy error's variance per dimension meets a target,
+which bounds the bias. A rare step whose error is far too large is undone.
+"""
+
+import warnings
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bayesnets.compiler.derivatives import value_and_grad
+from bayesnets.errors import ConvergenceWarning
+from bayesnets.infer.chains import (
+    adaptation_rate,
+    begin_chains,
+    from_chains,
+    keeping_draws,
+    left_their_starts,
+)
+from bayesnets.infer.method import Method
+from bayesnets.infer.problem import Problem
+from bayesnets.model.density import Density
+from bayesnets.options import check_count, check_positive
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.runtime.feed import Step, Tick
+
+_B = 0.1931833275037836  # McLachlan's minimal-norm splitting
+_BLOW_UP = 1e4  # a squared energy error this many times the target is undone
+_MOST_UNDONE = 0.01  # an undone step is a rejection, which does no harm while it is rare
+_PERSISTENCE = 3.0  # L, in widths of the region seen lately, which understates a slow chain's range
+# A network's curvature changes as its chain wanders, so tuning never quite stops.
+_LEAST_RATE = 0.002
+
+
+class Particle(NamedTuple):
+    """A position with its log density and gradient, and a unit velocity."""
+
+    theta: Tensor
+    log_p: Tensor
+    gradient: Tensor
+    velocity: Tensor
+
+
+class Tuning(NamedTuple):
+    """The step size, and running moments: of the position, and the gradient's mean square."""
+
+    step_size: Tensor
+    mean: Tensor
+    variance: Tensor
+    power: Tensor
+
+
+class ChainState(NamedTuple):
+    """Where a chain is, and what its warm-up has learned."""
+
+    particle: Particle
+    tuning: Tuning
+
+    @property
+    def theta(self) -> Tensor:
+        """The position."""
+        return self.particle.theta
+
+
+@dataclass(frozen=True, kw_only=True)
+class MCLMC(Method):
+    """Microcanonical Langevin chains, each begun at a trained network. It needs all rows at once.
+
+    ``posterior.stats["undone"]`` is the share of steps that diverged, and more than 1% warns.
+
+    Parameters
+    ----------
+    steps
+        Steps of training before each chain begins.
+    energy_variance
+        The target for the energy error's variance per dimension. Lower is more exact, and mixes
+        more slowly. Warm-up begins at ten times this.
+    precondition
+        Whether each weight gets a step size of its own, from the size of its gradients.
+    warmup, draws, thin, chains
+        See ``Method``.
+
+    Examples
+    --------
+    >>> MCLMC(chains=4, energy_variance=5e-4).draws
+    100
+    """
+
+    name = "mclmc"
+    steps: int | None = None
+    warmup: int = 2000
+    draws: int = 100
+    thin: int = 20
+    chains: int = 8
+    energy_variance: float = 1e-3
+    precondition: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self.warmup, "warmup")
+        check_positive(self.energy_variance, "energy_variance")
+
+    def _fit(self, problem: Problem) -> Posterior:
+        problem.require_latents(self.name, least=2)  # in one dimension there is no way to turn
+        rows = problem.data.everything()
+        density, starts = begin_chains(problem, self.chains, self.draws, self.steps)
+
+        def begin(chain: int, theta: Tensor) -> ChainState:
+            log_p, gradient = value_and_grad(lambda t: density.log_joint(t, rows), theta)
+            velocity = _unit((problem.seed / "velocity" / chain).normal(len(theta), like=theta))
+            power = torch.full_like(theta, 10.0 * len(problem.data))
+            tuning = Tuning(theta.new_tensor(0.1), theta, 1 / power, power)
+            return ChainState(Particle(theta, log_p, gradient, velocity), tuning)
+
+        kept = range(self.warmup + self.thin, self.warmup + self.thin * self.draws + 1, self.thin)
+        outcome = problem.runner.loop(
+            density,
+            self._step(density),
+            [begin(chain, theta) for chain, theta in enumerate(starts)],
+            steps=kept[-1],
+            noise=density.size,
+            label=self.name,
+            watch=keeping_draws(kept),
+        )
+        by_draw = {
+            n: r[:, self.warmup :].unflatten(1, (-1, self.thin)) for n, r in outcome.records.items()
+        }
+        stats = {name: by_draw[name][..., -1] for name in ("step_size", "energy_error")}
+        stats["undone"] = by_draw["undone"].mean(-1)
+        if (share := float(stats["undone"].mean(1).max())) > _MOST_UNDONE:
+            warnings.warn(
+                f"Up to {share:.0%} of a chain's steps diverged and were undone, so the posterior "
+                "may be biased. Lower energy_variance, lengthen warmup, or reparametrise.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        thetas = torch.stack([torch.stack(chain) for chain in outcome.memories])
+        history = {name: outcome.records[name] for name in ("loss", "step_size")}
+        return from_chains(problem, density, thetas, stats, history, left_their_starts)
+
+    def _step(self, density: Density) -> Step:
+        least_power = density.prior_precision.clamp(min=1e-6)
+
+        def step(state: ChainState, tick: Tick) -> tuple[ChainState, dict[str, Tensor]]:
+            before, (size, mean, variance, power) = state
+            scale = (
+                torch.maximum(power, least_power).rsqrt()
+                if self.precondition
+                else power.mean().rsqrt()
+            )
+            width = (variance / scale.square()).sum().sqrt()
+            length = torch.maximum(_PERSISTENCE * width, 2 * size)
+
+            # The half steps of O that end one step and begin the next merge into one.
+            spread = ((2 * size / length).expm1() / density.size).sqrt()
+            start = before._replace(velocity=_unit(before.velocity + spread * tick.noise))
+            particle, error = _integrate(density, tick, start, size, scale)
+
+            warmth = (1 - 2 * tick.step / self.warmup).clamp(min=0)
+            excess = error.square() / (density.size * self.energy_variance * 10**warmth)
+            is_sound = (excess < _BLOW_UP) & particle.gradient.sum().isfinite()
+            undone = before._replace(velocity=_unit(tick.noise))
+            particle = Particle(
+                *(torch.where(is_sound, *pair) for pair in zip(particle, undone, strict=True))
+            )
+
+            # The error's variance grows as ε⁶. This drives its mean to the target.
+            rate = adaptation_rate(tick.step, self.warmup).clamp(min=_LEAST_RATE)
+            excess = torch.where(is_sound, excess.clamp(max=50), 50)
+            size = size * (-(6 * rate).clamp(max=0.2) * (excess - 1) / 6).exp()
+            slow, shift = rate * 0.5, particle.theta - mean
+            tuning = Tuning(
+                size,
+                mean + slow * shift,
+                variance + slow * (shift.square() - variance),
+                power + slow * (particle.gradient.square() - power),
+            )
+            return ChainState(particle, tuning), {
+                "loss": -particle.log_p / tick.batch.weight.sum(),
+                "step_size": size,
+                "energy_error": torch.where(is_sound, error, 0.0),
+                "undone": (~is_sound).to(size.dtype),
+            }
+
+        return step
+
+
+def _integrate(
+    density: Density, tick: Tick, particle: Particle, size: Tensor, scale: Tensor
+) -> tuple[Particle, Tensor]:
+    """Take B A B A B in coordinates divided by ``scale``, and return the energy error too."""
+    theta, log_p, gradient, velocity = particle
+    velocity, kinetic = _turn(velocity, scale * gradient, _B * size)
+    for share in (1 - 2 * _B, _B):
+        theta = theta + 0.5 * size * scale * velocity
+        log_p, gradient = value_and_grad(lambda t: density.log_joint(t, tick.batch), theta)
+        velocity, change = _turn(velocity, scale * gradient, share * size)
+        kinetic = kinetic + change
+    return Particle(theta, log_p, gradient, velocity), kinetic - (log_p - particle.log_p)
+
+
+def _turn(velocity: Tensor, gradient: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """B(h): return the new velocity and the change in kinetic energy."""
+    freedom, strength = len(velocity) - 1, gradient.norm().clamp(min=1e-20)
+    a, delta = (velocity * gradient).sum() / strength, h * strength / freedom
+    zeta, rest = (-delta).exp(), -(-delta).expm1()
+    turned = 2 * zeta * velocity + rest * (1 + zeta + a * rest) / strength * gradient
+    # δ - ln 2 + ln(1 + a + (1 - a) ζ²), in a form that keeps its digits when δ is tiny.
+    return _unit(turned), freedom * (delta + (0.5 * (1 - a) * (-2 * delta).expm1()).log1p())
+
+
+def _unit(vector: Tensor) -> Tensor:
+    return vector / vector.norm()

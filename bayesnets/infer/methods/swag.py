@@ -1,0 +1,149 @@
+"""SWAG (Maddox et al., 2019) and MultiSWAG (Wilson and Izmailov, 2020).
+
+After training, the optimiser goes on at a constant step size, and wanders with the minibatches'
+noise. Its iterates give a Gaussian with their mean, and the covariance
+
+    ½ diag(their variance) + ½ D Dᵀ / (K - 1),
+
+where the columns of D are the last K iterates' deviations from the mean.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.special import log_ndtr
+
+from bayesnets.infer import collect
+from bayesnets.infer.method import Method
+from bayesnets.infer.optimiser import (
+    AdamState,
+    adam,
+    default_lr,
+    minimise,
+    ramp,
+    settle,
+)
+from bayesnets.infer.problem import Problem
+from bayesnets.limits import check_fits
+from bayesnets.model.density import Density
+from bayesnets.options import check_count
+from bayesnets.posterior.draws import FactoredNormal
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.runtime.feed import Tick
+from bayesnets.runtime.loop import Callback
+
+
+class Moments(NamedTuple):
+    """Welford's running sums of the iterates, and the latest of them."""
+
+    seen: int
+    mean: Tensor
+    squares: Tensor
+    latest: list[Tensor]
+
+    def gaussian(self, latent: int, size: int) -> FactoredNormal:
+        """Return SWAG's Gaussian over the first ``size`` numbers, of which ``latent`` vary."""
+        deviations = torch.stack(self.latest, 1).sub_(self.mean[:, None])
+        factor = deviations.div_(math.sqrt(2 * (len(self.latest) - 1)))
+        scale = (self.squares / (2 * self.seen)).sqrt()
+        scale[latent:] = factor[latent:] = 0
+        return FactoredNormal(self.mean[:size], scale[:size], factor[:size])
+
+
+@dataclass(frozen=True, kw_only=True)
+class SWAG(Method):
+    """A Gaussian fitted to the optimiser's path. Its width follows ``lr`` and ``batch_size``.
+
+    Parameters
+    ----------
+    iterates
+        How many iterates to average, one every ``thin`` steps.
+    rank
+        How many of the latest make the low-rank part.
+    members
+        Independent runs, which share the draws equally (MultiSWAG).
+    steps
+        Steps of training before the iterates are collected; none if the weights are trained.
+    lr
+        Adam's step size: it decays during training, and stays at this during collection.
+    batch_size, thin, draws
+        See ``Method``.
+
+    Examples
+    --------
+    >>> SWAG(members=3, rank=10).iterates
+    40
+    """
+
+    name = "swag"
+    iterates: int = 40
+    thin: int = 25
+    rank: int = 20
+    members: int = 1
+    steps: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    draws: int = 100
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self.iterates, "iterates", 2)
+        check_count(self.rank, "rank", 2)
+
+    def _fit(self, problem: Problem) -> Posterior:
+        problem.require_latents(self.name)
+        # Unlike other methods, SWAG moves a trained network far enough to outdate its batch norm.
+        density = Density(problem.model, batch_statistics=True)
+        size = self.members * (2 * self.rank + 6) * density.size * density.dtype.itemsize
+        check_fits(size, "SWAG's iterates", "Lower rank, or freeze part of the network.")
+        starts, steps = problem.starts(self.members), self.steps
+        if problem.trained:
+            starts = [settle(problem, problem.density, start).thetas[0] for start in starts]
+        if steps is None and (problem.trained or problem.previous):
+            steps = 0
+        options: dict[str, Any] = {"batch_size": self.batch_size, "lr": self.lr}
+        thetas, training = minimise(
+            problem, density, starts, label="training", steps=steps, **options
+        )
+
+        lr, batch_size = self.lr or default_lr(problem), problem.batch_size(self.batch_size)
+
+        def loss(theta: Tensor, tick: Tick, own: Any) -> Tensor:
+            # Shuffled epochs of a small table cancel their own noise, and a full batch has none.
+            # Exponential weights on the rows restore that of sampling with replacement.
+            weight = tick.batch.weight * -log_ndtr(tick.noise[: len(tick.batch.y)])
+            return -density.log_joint(theta, tick.batch._replace(weight=weight), jacobian=False)
+
+        step = adam(loss, problem.rows, lambda tick: lr * ramp(tick))
+        total = (self.iterates + 1) * self.thin  # the first stretch leaves the mode
+        outcome = problem.runner.loop(
+            density,
+            step,
+            list(map(AdamState.at, thetas)),
+            steps=total,
+            batch_size=batch_size,
+            noise=problem.runner.batch_rows(density, batch_size),
+            label=self.name,
+            watch=Callback(range(2 * self.thin, total + 1, self.thin), self._add_iterate),
+        )
+        gap = torch.full_like(outcome.records["loss"], torch.nan)
+        history = outcome.records | {
+            name: torch.cat([record, outcome.records.get(name, gap)], 1)
+            for name, record in training.items()
+        }
+        runs, latent = [Moments(*memory) for memory in outcome.memories], density.latent_size
+        if self.members == 1:  # point estimates take the average, and are stored once
+            density = density.holding_points(runs[0].mean)
+        gaussians = [moments.gaussian(latent, density.size) for moments in runs]
+        draws = self.members * math.ceil(self.draws / self.members)
+        return collect.from_gaussians(problem, density, gaussians, draws, history)
+
+    def _add_iterate(self, moments: Moments | None, state: AdamState) -> Moments:
+        theta = state.theta
+        seen, mean, squares, latest = moments or Moments(0, theta, torch.zeros_like(theta), [])
+        updated = mean + (theta - mean) / (seen + 1)
+        squares = squares + (theta - mean) * (theta - updated)
+        return Moments(seen + 1, updated, squares, [*latest, theta][-self.rank :])

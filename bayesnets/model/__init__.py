@@ -1,0 +1,1 @@
+"""A Pyro function bound to data."""

@@ -1,0 +1,59 @@
+"""The one place where an observation is scored: in a fit, in every score, and for ArviZ."""
+
+from typing import Any, NamedTuple
+
+import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
+from torch import Tensor
+from torch.distributions import Distribution, Independent
+
+from bayesnets.model.distributions import shape_of
+
+
+class Observation(NamedTuple):
+    """An observed site, whose *elements* are its independent targets.
+
+    Attributes
+    ----------
+    distribution
+        Anything whose ``log_prob(value)`` has one term for each element.
+    value
+        What was observed.
+    weight
+        How much each element counts: its masks times its scales. None stands for ones.
+    factors
+        What ``pyro.factor`` adds to each row. None stands for zeros.
+    """
+
+    distribution: Any
+    value: Tensor
+    weight: Tensor | None = None
+    factors: Tensor | None = None
+
+    @classmethod
+    def of(cls, distribution: Distribution, value: Tensor, weight: Tensor | None) -> "Observation":
+        """Unwrap ``to_event``, ``expand`` and ``mask``; ``weight`` is over the batch shape."""
+        shape = shape_of(distribution)
+        while isinstance(distribution, Independent | ExpandedDistribution | MaskedDistribution):
+            if isinstance(distribution, MaskedDistribution):
+                mask = torch.as_tensor(distribution._mask, device=value.device)
+                weight = mask.to(value.dtype) if weight is None else weight * mask
+            elif isinstance(distribution, Independent) and weight is not None:
+                weight = weight[(..., *(None,) * distribution.reinterpreted_batch_ndims)]
+            distribution = distribution.base_dist
+        elements = shape[: len(shape) - len(distribution.event_shape)]
+        if distribution.batch_shape != elements:
+            distribution = distribution.expand(elements)
+        return cls(distribution, value, None if weight is None else weight.expand(elements))
+
+    def weighted(self, terms: Tensor) -> Tensor:
+        """Weigh a number for each element. What is masked is zero, even if it was NaN."""
+        if self.weight is None:
+            return terms
+        return self.weight * torch.where(self.weight != 0, terms, 0.0)
+
+    def by_row(self, axis: int = 0) -> Tensor:
+        """Return each row's log-likelihood: the sum over the axes that follow the row ``axis``."""
+        terms = self.weighted(self.distribution.log_prob(self.value))
+        terms = terms.flatten(axis + 1).sum(-1) if terms.ndim > axis + 1 else terms
+        return terms if self.factors is None else terms + self.factors

@@ -1,0 +1,1 @@
+"""``Posterior``: a model and its draws."""

@@ -1,0 +1,1 @@
+"""``Predictive``: one likelihood for each draw and row, and the ``families`` that summarise it."""

@@ -1,0 +1,53 @@
+"""Work through a predictive a few rows at a time, in double precision."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bayesnets.predictive.families import Parameters
+
+if TYPE_CHECKING:
+    from bayesnets.predictive.predictive import Predictive
+
+CHUNK = 2**18  # numbers per parameter that are worked on at once; they fit in the cache
+
+
+def chunks(
+    pred: "Predictive", draws: np.ndarray | None = None
+) -> Iterator[tuple[slice, Parameters]]:
+    """Yield runs of rows with float64 copies of their parameters, for all or chosen draws."""
+    width = max(math.prod(value.shape[2:]) for value in pred.arrays.values())
+    step = max(CHUNK // (width * (pred.draws if draws is None else len(draws))), 1)
+    chosen = slice(None) if draws is None else draws
+    for start in range(0, max(len(pred), 1), step):
+        rows = slice(start, start + step)
+        yield rows, {name: _widen(value[chosen, rows]) for name, value in pred.arrays.items()}
+
+
+def first_chunk(pred: "Predictive") -> Parameters:
+    """Give the parameters of a few rows, for a question that any of them can answer."""
+    return next(chunks(pred))[1]
+
+
+def map_rows(
+    pred: "Predictive",
+    function: Callable[..., np.ndarray],
+    *columns: np.ndarray,
+    axis: int = 0,
+    draws: np.ndarray | None = None,
+) -> np.ndarray:
+    """Apply `function(parameters, *columns)` chunk by chunk; `axis` is its result's rows."""
+    result = np.empty(0)
+    for rows, parameters in chunks(pred, draws):
+        part = function(parameters, *(column[rows] for column in columns))
+        if not rows.start:
+            shape = (*part.shape[:axis], len(pred), *part.shape[axis + 1 :])
+            result = np.empty(shape, part.dtype)
+        result[(slice(None),) * axis + (rows,)] = part
+    return result
+
+
+def _widen(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float64 if array.dtype.kind == "f" else array.dtype, order="C")

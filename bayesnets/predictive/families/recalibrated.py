@@ -1,0 +1,122 @@
+"""The family that quantile recalibration gives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from bayesnets.predictive.families.base import (
+    Family,
+    Parameters,
+    existing_moments,
+    probit_quadrature,
+    sum_outputs,
+    weighted_moments,
+)
+
+
+@dataclass(frozen=True)
+class Recalibrated(Family):
+    """A mixture whose cdf F has become Φ(g(Φ⁻¹(F))), for an increasing, piecewise linear g.
+
+    g bends the mixture as a whole, so there is one draw. The draws of `base` move to the last axis
+    of each parameter, `(1, obs, ..., component)`. Several outputs count as independent.
+
+    Parameters
+    ----------
+    base
+        The family before recalibration.
+    before, after
+        The knots of g, one tuple per output.
+    """
+
+    base: Family
+    before: tuple[tuple[float, ...], ...]
+    after: tuple[tuple[float, ...], ...]
+
+    name = "recalibrated"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Describe the family in JSON's types."""
+        knots = {"before": self.before, "after": self.after}
+        return {"name": self.name, "base": self.base.to_dict(), **knots}
+
+    def target_shape(self, p: Parameters) -> tuple[int, ...]:
+        """Give the shape of one row's target."""
+        return self.base.target_shape(_components(p))
+
+    def dims(self, name: str, p: Parameters) -> tuple[str, ...]:
+        """Name a parameter's axes after `(draw, obs)`."""
+        return (*self.base.dims(name, _components(p)), "component")
+
+    def tail_index(self, p: Parameters) -> np.ndarray:
+        """Where g has slope s, a small tail probability t becomes about t^(s²)."""
+        slopes = np.reshape(list(map(_chord, self.before, self.after)), self.target_shape(p))
+        return self.base.tail_index(_components(p)) * slopes**2
+
+    def probit(self, p: Parameters, y: np.ndarray) -> np.ndarray:
+        """Apply g."""
+        return _bend(self.base.probit(_components(p), y), self.before, self.after)[0]
+
+    def from_probit(self, p: Parameters, z: np.ndarray | float) -> np.ndarray:
+        """Undo g, then invert the mixture."""
+        z = np.broadcast_to(z, (_rows(p), *self.target_shape(p)))
+        return self.base.from_probit(_components(p), _bend(z, self.after, self.before)[0])
+
+    def cdf(self, p: Parameters, y: np.ndarray) -> np.ndarray:
+        """Give P(Y ≤ y)."""
+        return special.ndtr(self.probit(p, y))
+
+    def log_prob(self, p: Parameters, y: np.ndarray) -> np.ndarray:
+        """Differentiate the cdf: f(y) g'(z) φ(g(z)) / φ(z)."""
+        base = _components(p)
+        z = self.base.probit(base, y)
+        bent, slope = _bend(z, self.before, self.after)
+        # The base family sums over outputs, so each output is passed as a row of its own.
+        flat = {k: v.reshape(len(v), y.size, *v.shape[1 + y.ndim :]) for k, v in base.items()}
+        per_draw = self.base.log_prob(flat, y.ravel())
+        density = (special.logsumexp(per_draw, 0) - np.log(len(per_draw))).reshape(y.shape)
+        return sum_outputs((density + np.log(slope) + (z**2 - bent**2) / 2)[None])
+
+    def moments(self, p: Parameters) -> tuple[np.ndarray, np.ndarray]:
+        """Integrate the quantile function."""
+        nodes, weights = probit_quadrature()
+        estimate = weighted_moments(np.stack([self.from_probit(p, z) for z in nodes]), weights)
+        mean, variance = existing_moments(*estimate, self.tail_index(p))
+        return mean[None], variance[None]
+
+    def sample(self, p: Parameters, rng: np.random.Generator) -> np.ndarray:
+        """Invert the cdf at random levels."""
+        shape = (_rows(p), *self.target_shape(p))
+        copies = len(next(iter(p.values())))
+        return np.stack([self.from_probit(p, rng.standard_normal(shape)) for _ in range(copies)])
+
+    def rescale(self, p: Parameters, shift: np.ndarray, scale: np.ndarray) -> Parameters:
+        """Rescale the base; g acts on levels, which have no units."""
+        return self.base.rescale(p, shift[..., None], scale[..., None])
+
+
+def _components(p: Parameters) -> Parameters:
+    return {name: np.moveaxis(value[0], -1, 0) for name, value in p.items()}
+
+
+def _rows(p: Parameters) -> int:
+    return next(iter(p.values())).shape[1]
+
+
+def _chord(source: tuple, target: tuple) -> float:
+    return (target[-1] - target[0]) / (source[-1] - source[0])
+
+
+def _bend(z: np.ndarray, sources: tuple, targets: tuple) -> tuple[np.ndarray, np.ndarray]:
+    """Map `(obs, ...)` through each output's knots, and along their chord beyond. Add slopes."""
+    columns = z.reshape(len(z), len(sources))
+    values, slopes = np.empty_like(columns), np.empty_like(columns)
+    for output, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        column, chord = columns[:, output], _chord(source, target)
+        inside = column.clip(source[0], source[-1])
+        values[:, output] = np.interp(inside, source, target) + chord * (column - inside)
+        steps = np.concatenate([[chord], np.diff(target) / np.diff(source), [chord]])
+        slopes[:, output] = steps[np.searchsorted(source, column)]
+    return values.reshape(z.shape), slopes.reshape(z.shape)

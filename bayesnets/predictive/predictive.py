@@ -1,0 +1,349 @@
+"""What a model predicts for some rows: one likelihood per posterior draw."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy import special
+
+from bayesnets.io.arviz_bridge import assemble
+from bayesnets.options import check_count, check_level
+from bayesnets.predictive import arrays, conversion, groups, targets
+from bayesnets.predictive.chunks import chunks, map_rows
+from bayesnets.predictive.families import ClassFamily, Family, Parameters
+from bayesnets.predictive.families.base import mixture_moments
+from bayesnets.predictive.requirements import require_draws, require_likelihoods, require_regression
+from bayesnets.predictive.targets import targets_of
+
+
+class Predictive:
+    """The predictive distribution of some rows: an equal mixture over posterior draws.
+
+    Get one from `Posterior.predict`, or from the `from_*` constructors for any other model.
+    Summaries are float64 NumPy arrays of shape `(obs,)`, or `(obs, output)` for several outputs.
+
+    Attributes
+    ----------
+    draws : int
+        How many draws the mixture has.
+    chains : int
+        How many Markov chains those pool, one after another; 1 for other methods.
+    family
+        The kind of likelihood. `family.name` is its name, such as `"gaussian"`.
+    arrays : dict
+        The likelihood's parameters by name, each `(draw, obs, ...)`.
+    labels : ndarray or None
+        What each class is called in `y`. None stands for 0, 1, 2, ...
+    training : bool
+        Whether these are known to be the rows that the model was fitted on, which makes them unfit
+        for calibration.
+
+    Examples
+    --------
+    >>> pred = Predictive.from_gaussian([[0.0, 10.0], [2.0, 10.0]], scale=1.0)  # 2 draws, 2 rows
+    >>> pred.mean, pred.std.round(2)
+    (array([ 1., 10.]), array([1.41, 1.  ]))
+    >>> [bound.round(2) for bound in pred.interval(0.9)]
+    [array([-1.28,  8.36]), array([ 3.28, 11.64])]
+    """
+
+    def __init__(
+        self,
+        family: Family,
+        parameters: Parameters,
+        *,
+        chains: int = 1,
+        labels: Any = None,
+        training: bool = False,
+        sites: Mapping[str, np.ndarray] | None = None,
+        global_sites: Mapping[str, np.ndarray] | None = None,
+    ):
+        self.family = family
+        self.arrays = {name: np.asarray(value) for name, value in parameters.items()}
+        self._row_sites = {name: np.asarray(value) for name, value in (sites or {}).items()}
+        self._global_sites = {key: np.asarray(value) for key, value in (global_sites or {}).items()}
+        self.chains = check_count(chains, "chains")
+        self.training = bool(training)
+        shapes = {name: a.shape for name, a in [*self.arrays.items(), *self._row_sites.items()]}
+        leading = {shape[:2] for shape in shapes.values()}
+        if len(leading) != 1 or len(min(leading)) != 2 or not min(leading)[0]:
+            raise ValueError(f"All arrays must start with the same (draw, obs); got {shapes}.")
+        self.draws, self._rows = leading.pop()
+        if self.draws % self.chains:
+            raise ValueError(f"{self.draws} draws cannot be split into {chains} equal chains.")
+        for name, value in self.arrays.items():
+            if value.size and np.isnan(arrays.compact(value).min()):
+                raise ValueError(f"The predicted {name!r} contains NaN.")
+        self.labels = None if labels is None else targets.checked_labels(labels, self.classes)
+
+    @classmethod
+    def from_gaussian(cls, loc: Any, scale: Any) -> "Predictive":
+        """Adopt means `(obs,)`, `(draw, obs)` or `(draw, obs, output)`, and standard deviations.
+
+        `scale` broadcasts to the shape of `loc`.
+        """
+        return cls(*conversion.gaussian(loc, scale))
+
+    @classmethod
+    def from_logits(cls, logits: Any, *, labels: Any = None) -> "Predictive":
+        """Adopt logits `(obs, class)` or `(draw, obs, class)`.
+
+        Shape `(obs,)`, or a class axis of length one, gives the positive class of two.
+        """
+        return cls(*conversion.logits(logits), labels=labels)
+
+    @classmethod
+    def from_probs(cls, probs: Any, *, labels: Any = None) -> "Predictive":
+        """Adopt class probabilities, shaped as for `from_logits`."""
+        return cls(*conversion.probabilities(probs), labels=labels)
+
+    @classmethod
+    def from_samples(cls, samples: Any) -> "Predictive":
+        """Adopt simulated targets `(draw, obs, ...)`. These have no density or decomposition."""
+        return cls(*conversion.samples(samples))
+
+    @classmethod
+    def from_arviz(cls, idata: Any) -> "Predictive":
+        """Restore what `to_arviz` stored: new rows if there are any, or else the training rows.
+
+        An object from another library gives its predictive samples, as `from_samples` does.
+        """
+        return cls(**groups.predictive_arguments(idata))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Predictive"]) -> "Predictive":
+        """Join predictives over rows. Draw i must be the same function in each part."""
+        if not len(parts):
+            raise ValueError("There are no predictives to concatenate.")
+        first = parts[0]
+        for part in parts:
+            for what, value in part._layout().items():
+                if value != first._layout()[what]:
+                    raise ValueError(
+                        f"Predictives must agree in {what}: {first._layout()[what]} and {value}."
+                    )
+        return first._replace(
+            parameters={k: arrays.join_rows([p.arrays[k] for p in parts]) for k in first.arrays},
+            sites={k: arrays.join_rows([p._row_sites[k] for p in parts]) for k in first._row_sites},
+            training=any(part.training for part in parts),
+        )
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __repr__(self) -> str:
+        rows = f"{len(self)} {'training ' * self.training}rows"
+        return f"Predictive({self.family.name}, {self.draws} draws, {rows})"
+
+    def __getitem__(self, rows: Any) -> "Predictive":
+        """Select rows by position, slice or mask."""
+        if isinstance(rows, tuple):
+            raise IndexError("A Predictive takes one index, over rows.")
+        if isinstance(rows, slice):
+            count = len(range(len(self))[rows])
+        else:
+            rows = np.atleast_1d(arrays.to_numpy(rows))
+            if rows.ndim > 1:
+                raise IndexError(f"The row index must have one axis; got shape {rows.shape}.")
+            rows = rows if rows.size else rows.astype(int)
+            count = len(np.broadcast_to(False, len(self))[rows])
+        return self._replace(
+            parameters={k: arrays.take_rows(v, rows, count) for k, v in self.arrays.items()},
+            sites={k: arrays.take_rows(v, rows, count) for k, v in self._row_sites.items()},
+        )
+
+    @property
+    def parameters(self) -> xr.Dataset:
+        """The likelihood's parameters, labelled `(draw, obs, ...)`."""
+        labelled = xr.Dataset(
+            {
+                name: (("draw", "obs", *self.family.dims(name, self.arrays)), value)
+                for name, value in self.arrays.items()
+            }
+        )
+        named = self.labels is not None and "class" in labelled.dims
+        return labelled.assign_coords({"class": self.labels}) if named else labelled
+
+    @property
+    def sites(self) -> dict[str, np.ndarray]:
+        """The deterministic sites that were asked for, draws first."""
+        return self._row_sites | self._global_sites
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the targets: `(obs,)` or `(obs, output)`."""
+        return (len(self), *self.family.target_shape(self.arrays))
+
+    @property
+    def is_classification(self) -> bool:
+        """Whether targets are classes."""
+        return isinstance(self.family, ClassFamily)
+
+    @property
+    def classes(self) -> int:
+        """The number of classes."""
+        return self._class_family("classes").classes(self.arrays)
+
+    @property
+    def mean(self) -> np.ndarray:
+        """The mean; NaN where none exists. For a categorical target, that of its one-hot form."""
+        return self._moments[..., 0].copy()
+
+    @property
+    def std(self) -> np.ndarray:
+        """The standard deviation of a new observation, noise included; not finite if none is."""
+        return np.sqrt(self._moments[..., 1])
+
+    @property
+    def probs(self) -> np.ndarray:
+        """The class probabilities, `(obs, class)`, averaged over draws."""
+        return self._probs.copy()
+
+    @property
+    def draw_means(self) -> np.ndarray:
+        """Each draw's mean, `(draw, obs, ...)`."""
+        require_likelihoods(self, "means per draw")
+        return map_rows(self, lambda p: self.family.moments(p)[0], axis=1)
+
+    @property
+    def draw_probs(self) -> np.ndarray:
+        """Each draw's class probabilities, `(draw, obs, class)`."""
+        return map_rows(self, self._class_family("class probabilities").probs, axis=1)
+
+    def quantile(self, q: Any) -> np.ndarray:
+        """Give quantiles of the mixture; several levels `q` come first in the result."""
+        require_regression(self, "A quantile")
+        levels = arrays.to_floats(q, "q").astype(np.float64)
+        flat = np.array([check_level(level, "q") for level in levels.ravel().tolist()])
+        found = map_rows(self, lambda p: self.family.quantile(p, flat), axis=1)
+        return found.reshape(levels.shape + self.shape)
+
+    def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """Give the central interval for a new observation, as `(lower, upper)`."""
+        lower, upper = self.quantile(_tails(level))
+        return lower, upper
+
+    def mean_interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """Give the central credible interval for the mean, which leaves the noise out."""
+        tails = _tails(level)
+        require_draws(self, "An interval for the mean")
+        lower, upper = map_rows(
+            self, lambda p: np.quantile(self.family.moments(p)[0], tails, axis=0), axis=1
+        )
+        return lower, upper
+
+    def cdf(self, y: Any) -> np.ndarray:
+        """Give P(Y ≤ y), for one threshold or one per row and output."""
+        require_regression(self, "A cdf")
+        y = arrays.to_floats(y, "y").astype(np.float64)
+        y = targets.shaped(y, self.shape) if y.ndim else np.full(self.shape, y)
+        finite = np.isfinite(y)
+        return np.where(finite, map_rows(self, self.family.cdf, np.where(finite, y, 0)), y > 0)
+
+    def log_prob(self, y: Any) -> np.ndarray:
+        """Give the mixture's log density of each row's target, `(obs,)`."""
+        return map_rows(
+            self, lambda p, y: special.logsumexp(self.family.log_prob(p, y), 0), targets_of(self, y)
+        ) - math.log(self.draws)
+
+    def log_likelihood(self, y: Any) -> np.ndarray:
+        """Give each draw's log density of each row's target, `(draw, obs)`."""
+        return map_rows(self, self.family.log_prob, targets_of(self, y), axis=1)
+
+    def joint_log_prob(self, y: Any) -> float:
+        """Give the log density of all targets together: one draw must explain every row."""
+        y = targets_of(self, y)
+        totals = sum(self.family.log_prob(p, y[rows]).sum(1) for rows, p in chunks(self))
+        return float(special.logsumexp(totals) - math.log(self.draws))
+
+    def sample(self, n: int = 1, seed: int | np.random.Generator | None = None) -> np.ndarray:
+        """Simulate targets, `(n, obs, ...)`. Each of the n uses one draw for all rows."""
+        n, rng = check_count(n, "n"), np.random.default_rng(seed)
+        rounds, rest = divmod(n, self.draws)  # every draw is used equally often, or nearly
+        chosen = np.r_[np.tile(np.arange(self.draws), rounds), rng.permutation(self.draws)[:rest]]
+        found = map_rows(
+            self, lambda p: self.family.sample(p, rng), axis=1, draws=rng.permutation(chosen)
+        )
+        return found if self.labels is None else self.labels[found]
+
+    def rescaled(self, shift: Any, scale: Any) -> "Predictive":
+        """Give the predictive of `shift + scale * y`; each is a number, or one per output."""
+        require_regression(self, "A change of units")
+        shift = arrays.to_finite(shift, "shift").astype(np.float64)
+        scale = arrays.to_finite(scale, "scale").astype(np.float64)
+        if scale.min() <= 0 or any(
+            a.size > 1 and a.shape != self.shape[1:] for a in (shift, scale)
+        ):
+            raise ValueError(
+                f"shift and scale must be numbers or have shape {self.shape[1:]}, and scale must "
+                f"be positive; got {shift} and {scale}."
+            )
+        small = {name: arrays.compact(value) for name, value in self.arrays.items()}
+        moved = self.family.rescale(small, shift, scale)
+        return self._replace(
+            parameters={k: np.broadcast_to(moved[k], v.shape) for k, v in self.arrays.items()}
+        )
+
+    def diagnostics(self) -> xr.Dataset:
+        """Give `ess_bulk`, `ess_tail` and `r_hat` of each row's mean or class probabilities.
+
+        Unlike weights, predictions have no symmetries to confuse these. `r_hat` is present only
+        when the draws come from several Markov chains.
+        """
+        require_draws(self, "A convergence diagnostic")
+        return groups.diagnostics(self)
+
+    def to_arviz(self, y: Any = None) -> Any:
+        """Give an ArviZ object, from which `from_arviz` and all analysis can recover this one.
+
+        With `y`, it also holds `observed_data` and the pointwise `log_likelihood`.
+        """
+        return assemble(groups.predictive_groups(self, y))
+
+    def _replace(self, **changes: Any) -> "Predictive":
+        """Give a copy with some of the constructor's arguments changed."""
+        arguments: dict[str, Any] = {
+            "family": self.family,
+            "parameters": self.arrays,
+            "chains": self.chains,
+            "labels": self.labels,
+            "training": self.training,
+            "sites": self._row_sites,
+            "global_sites": self._global_sites,
+        }
+        return type(self)(**(arguments | changes))
+
+    def _class_family(self, what: str) -> ClassFamily:
+        if not isinstance(self.family, ClassFamily):
+            raise ValueError(
+                f"Only a classification predictive has {what}, but this one is for regression "
+                f"({self.family.name})."
+            )
+        return self.family
+
+    def _layout(self) -> dict[str, Any]:
+        return {
+            "family": self.family,
+            "draws": self.draws,
+            "chains": self.chains,
+            "labels": None if self.labels is None else self.labels.tolist(),
+            "shapes": {name: value.shape[2:] for name, value in self.arrays.items()},
+            "sites": {name: value.shape[2:] for name, value in self._row_sites.items()},
+        }
+
+    @cached_property
+    def _moments(self) -> np.ndarray:
+        return map_rows(self, lambda p: np.stack(mixture_moments(*self.family.moments(p)), -1))
+
+    @cached_property
+    def _probs(self) -> np.ndarray:
+        family = self._class_family("class probabilities")
+        return map_rows(self, lambda p: family.probs(p).mean(0))
+
+
+def _tails(level: float) -> list[float]:
+    level = check_level(level)
+    return [(1 - level) / 2, (1 + level) / 2]

@@ -1,0 +1,24 @@
+"""State that belongs to the whole process, borrowed by one thread at a time and handed back.
+
+Pyro's handlers and store, and torch's default generators and kernel flags, are shared by every
+thread. Whatever changes one of them holds ``LOCK`` for just that long.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+LOCK = threading.RLock()
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the default generators for code that takes none: priors, loaders, Pyro's kernels."""
+    cards = [device] if device is not None and device.type == "cuda" else []
+    with LOCK, torch.random.fork_rng(devices=cards):
+        torch.default_generator.manual_seed(seed)
+        for card in cards:
+            torch.cuda.default_generators[card.index].manual_seed(seed)
+        yield

@@ -1,1 +1,0 @@
-"""What a fit returns, and how it crosses to ArviZ and to disk."""

@@ -1,0 +1,117 @@
+"""Keep a fit's progress on disk, so that it can go on after being stopped.
+
+A fit is a function of its seed, and nearly all of its time goes to loops. So resuming is fitting
+again, with each loop picking up where the file says that it was.
+"""
+
+import hashlib
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure, tree_unflatten
+
+from bayesnets.runtime.loop import Progress
+
+
+class Checkpoint:
+    """The journal of a fit.
+
+    Parameters
+    ----------
+    path
+        The file, which is read if it exists. Without one, progress is written only on Ctrl-C.
+    interval
+        Seconds between saves.
+    seed
+        The user's seed. If None, a resumed fit takes the file's.
+    """
+
+    def __init__(self, path: str | os.PathLike | None, interval: float, seed: int | None) -> None:
+        if not interval >= 0:
+            raise ValueError(f"checkpoint_interval is in seconds, and cannot be {interval}.")
+        self._path = None if path is None else Path(path).expanduser()
+        self._interval, self._saved_at = interval, time.monotonic()
+        self._loops: dict[int, Progress] = {}
+        self._identity: dict[str, Any] = {}
+        self.seed = seed
+        if self._path and not self._path.parent.is_dir():
+            raise FileNotFoundError(f"The checkpoint's folder {self._path.parent} does not exist.")
+        if self._path and self._path.exists():
+            from bayesnets.io import files, packing
+
+            groups, self._identity = files.read(self._path, "checkpoint")
+            loops = packing.unpack(groups["loops"])
+            self._loops = {int(number): Progress(*saved) for number, saved in loops.items()}
+            self.seed = self._identity["seed"] if seed is None else seed
+
+    @contextmanager
+    def guarding(
+        self, identify: Callable[[], dict[str, Any]], device: torch.device
+    ) -> Iterator[None]:
+        """Refuse a file from another fit, and save when this one ends or is interrupted."""
+        self._device = device
+        if self._path:
+            earlier, self._identity = self._identity, identify()
+            if changed := [key for key in earlier if earlier[key] != self._identity.get(key)]:
+                raise ValueError(
+                    f"The checkpoint {self._path} is from another fit, with other "
+                    f"{' and '.join(changed)}. Delete it, or choose another path."
+                )
+        try:
+            yield
+        except KeyboardInterrupt as interruption:
+            if self._loops:
+                if not self._path:
+                    self._path = Path(tempfile.mkdtemp(prefix="bayesnets-")) / "checkpoint.nc"
+                    self._identity = identify()
+                self._save()
+                interruption.add_note(
+                    f"To go on, repeat the fit with checkpoint={str(self._path)!r}."
+                )
+            raise
+        if self._path:
+            self._save()
+
+    def recall(self, loop: int, fresh: Progress) -> Progress:
+        """Return where an earlier run of this loop got to, or else ``fresh``."""
+        if loop not in self._loops:
+            return fresh
+        step, leaves, memories, pieces = tree_map_only(
+            Tensor, lambda t: t.to(self._device), self._loops[loop]
+        )
+        states = tree_unflatten(leaves, tree_structure(fresh.states))
+        return Progress(step, states, memories, pieces)
+
+    def note(self, loop: int, progress: Progress) -> None:
+        """Take note that a loop has got this far, and save if it is time to."""
+        self._loops[loop] = progress._replace(states=tree_leaves(progress.states))
+        if self._path and time.monotonic() - self._saved_at >= self._interval:
+            self._save()
+
+    def _save(self) -> None:
+        from bayesnets.io import files, packing
+
+        assert self._path is not None
+        loops = {str(n): loop._replace(pieces=[loop.records]) for n, loop in self._loops.items()}
+        files.write(self._path, "checkpoint", {"loops": packing.pack(loops)}, self._identity)
+        self._saved_at = time.monotonic()
+
+
+def digest(trees: Iterable[Any]) -> str:
+    """Return a hash of the tensors in some trees."""
+    summary = hashlib.sha256()
+    for tree in trees:
+        for leaf in tree_leaves(tree):
+            if isinstance(leaf, Tensor):
+                summary.update(f"{leaf.dtype}{leaf.shape}".encode())
+                summary.update(
+                    leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+                )
+    return summary.hexdigest()

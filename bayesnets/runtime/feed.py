@@ -1,0 +1,111 @@
+"""What each step of an algorithm receives from outside: a batch, noise, and the step's number."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from bayesnets.runtime.data import Batch, Data, Stream, Table
+from bayesnets.runtime.seeds import Seed
+
+_BLOCK_NUMBERS, _BLOCK_STEPS = 2**20, 128
+
+
+class Tick(NamedTuple):
+    """The inputs of one step.
+
+    ``noise`` is a standard normal vector. ``step`` counts from 0, and ``fraction`` is the
+    share of the run that is done; both are floating-point scalars.
+    """
+
+    batch: Batch
+    noise: Tensor
+    step: Tensor
+    fraction: Tensor
+
+
+# An algorithm: from a state (a named tuple of tensors) to the next one and scalars to record.
+Step = Callable[[Any, Tick], tuple[Any, dict[str, Tensor]]]
+
+
+class Feed:
+    """Makes ticks in blocks. Both engines read the same ones, so they give the same draws.
+
+    Parameters
+    ----------
+    data
+        The training rows.
+    rows
+        Rows in a batch. With ``full_batch``, the data are padded to this many.
+    full_batch
+        Whether every step sees all the data. They are then a constant, and not part of a block.
+    noise
+        Length of the noise vector.
+    steps
+        Length of the run.
+    like
+        Gives the dtype and device.
+    chains
+        The numbers of the chains to feed, which the methods below index from 0.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        rows: int,
+        full_batch: bool,
+        noise: int,
+        steps: int,
+        seed: Seed,
+        like: Tensor,
+        chains: Sequence[int],
+    ) -> None:
+        self._data, self._rows, self._noise = data, rows, noise
+        self.steps, self._like, self.seeds = steps, like, [seed / chain for chain in chains]
+        self._constant = data.everything().padded(rows) if full_batch else None
+        self._sources: dict[int, Callable] = {}
+        self._latest: dict[int, tuple[int, Tick]] = {}
+        if isinstance(data, Stream):
+            self.length = 1
+        else:
+            per_row = sum(part[0].numel() for part in tree_leaves(data.rows))
+            per_step = 1 + noise + (0 if full_batch else rows * per_row)
+            self.length = min(_BLOCK_STEPS, max(1, _BLOCK_NUMBERS // per_step))
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether batches come from a DataLoader, and so may be short."""
+        return not isinstance(self._data, Table)
+
+    def block(self, chain: int, number: int) -> Tick:
+        """Return a chain's n-th block of ticks, stacked on a first axis."""
+        if self._latest.get(chain, (None,))[0] != number:
+            first, seed = number * self.length, self.seeds[chain]
+            batch: Any = ()
+            if self._constant is None:
+                if chain not in self._sources:
+                    self._sources[chain] = self._data.minibatches(self._rows, seed / "order")
+                batch = self._sources[chain](first, self.length)
+            noise = (seed / number).normal(self.length, self._noise, like=self._like)
+            index = torch.arange(first, first + self.length).to(self._like)
+            self._latest[chain] = number, Tick(batch, noise, index, index / self.steps)
+        return self._latest[chain][1]
+
+    def tick(self, chain: int, step: int) -> Tick:
+        """Return one tick, without the constant batch."""
+        block = self.block(chain, step // self.length)
+        return tree_map_only(Tensor, lambda stacked: stacked[step % self.length], block)
+
+    def completed(self, tick: Tick) -> Tick:
+        """Return the tick as an algorithm receives it."""
+        return tick if self._constant is None else tick._replace(batch=self._constant)
+
+    def padded(self, chain: int, number: int) -> Tick:
+        """Return a block whose batches all have the full size, as compiled code needs."""
+        block = self.block(chain, number)
+        if not self.is_streamed:
+            return block
+        batch = self.tick(chain, number).batch.padded(self._rows)
+        return block._replace(batch=tree_map_only(Tensor, lambda part: part[None], batch))
