@@ -16,7 +16,7 @@ from bayesnets.analysis.inputs import for_numbers
 from bayesnets.options import check_choice, check_level
 from bayesnets.predictive.chunks import first_chunk, map_rows
 from bayesnets.predictive.families import Family, Parameters, Samples
-from bayesnets.predictive.families.continuous import StudentT
+from bayesnets.predictive.families.continuous import Normal, StudentT
 from bayesnets.predictive.families.counts import CountFamily, Poisson
 from bayesnets.predictive.families.general import SIMULATIONS
 from bayesnets.predictive.predictive import Predictive
