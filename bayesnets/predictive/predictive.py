@@ -17,6 +17,7 @@ from bayesnets.predictive.families import ClassFamily, Family, Parameters
 from bayesnets.predictive.families.base import mixture_moments
 from bayesnets.predictive.requirements import require_draws, require_likelihoods, require_regression
 from bayesnets.predictive.targets import targets_of
+from bayesnets.predictive.terms import Rescoring, Terms
 
 
 class Predictive:
@@ -60,7 +61,10 @@ class Predictive:
         training: bool = False,
         sites: Mapping[str, np.ndarray] | None = None,
         global_sites: Mapping[str, np.ndarray] | None = None,
+        terms: Terms | None = None,
+        rescoring: Rescoring | None = None,
     ):
+        self._terms, self._rescoring = dict(terms or {}), rescoring
         self.family = family
         self.arrays = {name: np.asarray(value) for name, value in parameters.items()}
         self._row_sites = {name: np.asarray(value) for name, value in (sites or {}).items()}
