@@ -5,11 +5,13 @@ import math
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyro
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
@@ -25,9 +27,9 @@ from bayesnets.infer import Method, fit
 from bayesnets.infer.method import as_method
 from bayesnets.nn import BNN
 from bayesnets.predictive.predictive import Predictive
+from bayesnets.runtime.checkpoint import Checkpoint
 from bayesnets.runtime.seeds import Seed
 
-_CPU = torch.device("cpu")
 _CALIBRATION_SHARE, _MOST_CALIBRATION_ROWS = 0.2, 10_000
 _NUMBERS_AT_ONCE = 2**22  # draws x rows x outputs, in one piece of a prediction
 
@@ -58,6 +60,8 @@ class BayesianEstimator(BaseEstimator, ABC):
         engine: str = "auto",
         device: torch.device | str | None = None,
         progress: bool = False,
+        checkpoint: str | os.PathLike | None = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self.method = method
         self.network = network
@@ -69,6 +73,8 @@ class BayesianEstimator(BaseEstimator, ABC):
         self.engine = engine
         self.device = device
         self.progress = progress
+        self.checkpoint = checkpoint
+        self.checkpoint_interval = checkpoint_interval
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to a table. After an error, an earlier fit is still whole.
@@ -82,7 +88,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         sample_weight
             Shape ``(rows,)``: a row of weight 2 counts as two rows, so the weights' size matters.
         """
-        fitted = copy.copy(self)
+        fitted: Self = copy.copy(self)
         fitted.__dict__.pop("feature_names_in_", None)
         fitted._fit(X, y, sample_weight)
         self.__dict__ = fitted.__dict__
@@ -96,7 +102,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         table, y = Table.of(X), self._read_targets(y)
         if len(y) != table.rows:
             raise ValueError(f"X has {table.rows} rows, but y has {len(y)}.")
-        weight, seed = read_weights(sample_weight, table.rows), _as_seed(self.random_state)
+        weight, (seed, fit_seed) = read_weights(sample_weight, table.rows), self._seeds()
         train, held_out = self._split(weight, seed)
         weights = None if sample_weight is None else weight[train]
 
@@ -105,7 +111,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         if len(held_out):  # which columns have gaps is not learned from targets, and may use all
             self._features.expect_gaps_of(table)
         x = self._features(table.take(train), np.float64 if is_fixed else np.float32)
-        with (seed / "model").as_default(_CPU):
+        with _isolated(seed / "model"):
             targets = self._encode_targets(y[train], weights)
             method = self._choose_method(len(x), x.shape[1])
             self._choose_network(method, len(x), x.shape[1], targets.outputs)
@@ -114,7 +120,8 @@ class BayesianEstimator(BaseEstimator, ABC):
             check_network(model.net, self._features.names, targets.outputs)
         watched = recipe.validation_rows(len(x)) if self.method == "auto" else 0
         options = _data_options(x, targets.values, weights, watched, seed / "validation")
-        options |= {"engine": self.engine, "progress": self.progress, "seed": int(seed / "fit")}
+        options |= {"engine": self.engine, "progress": self.progress, "seed": fit_seed}
+        options |= {"checkpoint": self.checkpoint, "checkpoint_interval": self.checkpoint_interval}
         posterior = fit(model.to(self.device), method=method, **options)
         # In double precision, a row's prediction does not depend on the rows beside it.
         self.posterior_ = replace(posterior, model=model.double(), _inspected=None)
@@ -142,7 +149,17 @@ class BayesianEstimator(BaseEstimator, ABC):
     def save(self, path: str | os.PathLike) -> None:
         """Write one netCDF file, atomically and without pickle."""
         check_is_fitted(self)
-        storage.save(self, path)
+        saved = storage.Description(
+            self.get_params(deep=False),
+            self.method_,
+            self._likelihood,
+            self._architecture,
+            self._outputs,
+            self._features,
+            self._describe_targets(),
+            self._calibration,
+        )
+        storage.write(path, self._kind, saved, self.posterior_)
 
     @classmethod
     def load(cls, path: str | os.PathLike, **own: Any) -> Self:
@@ -151,8 +168,20 @@ class BayesianEstimator(BaseEstimator, ABC):
         A file holds no code. If the estimator was given a ``network``, ``likelihood`` or ``prior``
         of your own making, pass it again under that name; a network need not be trained.
         """
-        with Seed(0).as_default(_CPU):
-            return storage.load(cls, path, own)
+        saved, posterior_of = storage.read(path, cls._kind, cls.__name__, own)
+        loaded: Self = cls(**saved.parameters)
+        loaded._features, loaded._calibration = saved.features, saved.calibration
+        loaded._architecture, loaded._outputs = saved.architecture, saved.outputs
+        loaded._likelihood = saved.likelihood
+        loaded._restore_targets(saved.targets)
+        loaded._name_columns()
+        with _isolated(Seed(0)):
+            model = loaded._model().double()
+        loaded.posterior_ = posterior_of(model)
+        if saved.method is None:  # prediction does not need the user's own guide or networks
+            loaded.method = own.get("method", loaded.posterior_.method)
+        loaded.method_ = saved.method or as_method(loaded.method)
+        return loaded
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -182,6 +211,15 @@ class BayesianEstimator(BaseEstimator, ABC):
     @abstractmethod
     def _restore_targets(self, description: dict[str, Any]) -> None:
         """Invert ``_describe_targets``."""
+
+    def _seeds(self) -> tuple[Seed, int]:
+        """Return the seed of the estimator's own choices, and the one to give to ``fit``."""
+        if self.random_state is not None:
+            seed = Seed.of(int(check_random_state(self.random_state).randint(2**31)))
+            return seed, int(seed / "fit")
+        # A checkpoint records only the seed of fit, so the split and the start must follow from it.
+        seed = Seed.of(Checkpoint(self.checkpoint, self.checkpoint_interval, None).seed)
+        return seed / "estimator", seed.entropy
 
     def _split(self, weight: np.ndarray, seed: Seed) -> tuple[np.ndarray, np.ndarray]:
         """Return the training rows and the calibration rows. Rows of no weight are in neither."""
@@ -217,7 +255,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         prior = self.prior
         if prior is None and isinstance(network, RelevanceNet):
             prior = network.prior
-        return BNN(copy.deepcopy(network), self._likelihood, prior)
+        return BNN(copy.deepcopy(network), copy.deepcopy(self._likelihood), prior)
 
     def _name_columns(self) -> None:
         self.n_features_in_ = len(self._features.encoders)
@@ -259,7 +297,12 @@ def _data_options(
     return {"x": x[rest], "y": y[rest], "sample_weight": weight, **validation}
 
 
-def _as_seed(random_state: Any) -> Seed:
-    if random_state is None:  # fresh entropy, which leaves NumPy's global generator alone
-        return Seed.of(None)
-    return Seed.of(int(check_random_state(random_state).randint(2**31)))
+@contextmanager
+def _isolated(seed: Seed) -> Iterator[None]:
+    """Run a user's code apart from other threads, and from their generators, store and handlers."""
+    with (
+        seed.as_default(torch.get_default_device()),
+        pyro.get_param_store().scope(),
+        pyro.poutine.block(),
+    ):
+        yield

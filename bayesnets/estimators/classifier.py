@@ -31,6 +31,8 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         is the share to hold out.
     method, network, prior, effort, random_state, engine, device, progress
         See ``BayesianRegressor``.
+    checkpoint, checkpoint_interval
+        See ``BayesianRegressor``.
 
     Attributes
     ----------

@@ -45,6 +45,9 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
         Repeats the fit.
     engine, device, progress
         As for ``fit``.
+    checkpoint, checkpoint_interval
+        A file that is saved every so many seconds and on Ctrl-C. If it exists, fitting the same
+        table with the same options resumes from it.
 
     Attributes
     ----------

@@ -5,8 +5,9 @@ builds only those, so a file can never run code.
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -17,11 +18,6 @@ from bayesnets.estimators.models import FlooredStudentT
 from bayesnets.io import files
 from bayesnets.posterior import groups as posterior_groups
 from bayesnets.posterior.posterior import Posterior
-
-if TYPE_CHECKING:
-    from bayesnets.estimators.base import BayesianEstimator
-
-Estimator = TypeVar("Estimator", bound="BayesianEstimator")
 
 _PUBLIC = [getattr(module, name) for module in (nn, infer) for name in module.__all__]
 _SETTINGS: dict[str, Any] = {
@@ -36,32 +32,47 @@ class _OwnCodeError(Exception):
     """A value is the user's own code, which no file holds."""
 
 
-def save(estimator: "BayesianEstimator", path: str | os.PathLike) -> None:
-    """Do the work of ``BayesianEstimator.save``."""
-    groups = posterior_groups.file_groups(estimator.posterior_)
-    if estimator._calibration is not None:
+class Description(NamedTuple):
+    """All that an estimator is, beside its posterior."""
+
+    parameters: dict[str, Any]
+    method: infer.Method | None  # None in a file whose method was the user's own code
+    likelihood: Callable
+    architecture: dict[str, Any] | None
+    outputs: int
+    features: Features
+    targets: dict[str, Any]
+    calibration: dict[str, np.ndarray] | None
+
+
+def write(path: str | os.PathLike, kind: str, saved: Description, posterior: Posterior) -> None:
+    """Write an estimator, without the options that only make sense on this machine."""
+    groups = posterior_groups.file_groups(posterior)
+    if saved.calibration is not None:
         groups["calibration"] = xr.Dataset(
             {
                 name: (("row", *(f"{name}_{axis}" for axis in range(1, value.ndim))), value)
-                for name, value in estimator._calibration.items()
+                for name, value in saved.calibration.items()
             }
         )
-    parameters = estimator.get_params(deep=False) | {"device": None}
+    parameters = saved.parameters | {"device": None, "checkpoint": None}
     header = {
         "parameters": {name: _described(value) for name, value in parameters.items()},
-        "method": _described(estimator.method_),
-        "likelihood": _described(estimator._likelihood),
-        "architecture": estimator._architecture,
-        "outputs": estimator._outputs,
-        "features": estimator._features.to_json(),
-        "targets": estimator._describe_targets(),
+        "method": _described(saved.method),
+        "likelihood": _described(saved.likelihood),
+        "architecture": saved.architecture,
+        "outputs": saved.outputs,
+        "features": saved.features.to_json(),
+        "targets": saved.targets,
     }
-    files.write(path, estimator._kind, groups, header)
+    files.write(path, kind, groups, header)
 
 
-def load(cls: type[Estimator], path: str | os.PathLike, own: dict[str, Any]) -> Estimator:
-    """Do the work of ``BayesianEstimator.load``."""
-    groups, header = files.read(path, cls._kind)
+def read(
+    path: str | os.PathLike, kind: str, owner: str, own: dict[str, Any]
+) -> tuple[Description, Callable[[Callable], Posterior]]:
+    """Return the description, and a function that gives the posterior of the model it describes."""
+    groups, header = files.read(path, kind)
     parameters, needed = {}, []
     for name, description in header["parameters"].items():
         try:
@@ -72,29 +83,25 @@ def load(cls: type[Estimator], path: str | os.PathLike, own: dict[str, Any]) -> 
         arguments = ", ".join(f"{name}=..." for name in lacking)
         raise ValueError(
             f"{path} was fitted with your own {' and '.join(lacking)}, and a file holds no code. "
-            f"Pass the same again: {cls.__name__}.load(path, {arguments})."
+            f"Pass the same again: {owner}.load(path, {arguments})."
         )
     if unwanted := [name for name in own if name not in needed]:
         raise ValueError(f"The file needs no {unwanted}. Leave that out.")
 
-    estimator = cls(**parameters | own)
-    estimator._features = Features.from_json(header["features"])
-    estimator._architecture, estimator._outputs = header["architecture"], header["outputs"]
-    estimator._likelihood = own.get("likelihood") or _rebuilt(header["likelihood"])
-    estimator._restore_targets(header["targets"])
-    estimator._name_columns()
-    estimator._calibration = None
+    calibration = None
     if "calibration" in groups:
-        estimator._calibration = {str(n): v.to_numpy() for n, v in groups["calibration"].items()}
-    estimator.posterior_ = posterior_groups.from_groups(
-        Posterior, groups, estimator._model().double()
+        calibration = {str(name): array.to_numpy() for name, array in groups["calibration"].items()}
+    saved = Description(
+        parameters | own,
+        None if "method" in needed else _rebuilt(header["method"]),
+        own.get("likelihood") or _rebuilt(header["likelihood"]),
+        header["architecture"],
+        header["outputs"],
+        Features.from_json(header["features"]),
+        header["targets"],
+        calibration,
     )
-    if "method" in needed:  # prediction does not need its own guide or networks
-        estimator.method = own.get("method", estimator.posterior_.method)
-        estimator.method_ = infer.method.as_method(estimator.method)
-    else:
-        estimator.method_ = _rebuilt(header["method"])
-    return estimator
+    return saved, lambda model: posterior_groups.from_groups(Posterior, groups, model)
 
 
 def _described(value: Any) -> Any:
