@@ -6,9 +6,11 @@ that the same model gives it. An interval ends at the k-th smallest of ``upper[i
 scale[i]``, again from the model without row i, and begins at the mirror image.
 """
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from itertools import cycle
+from numbers import Real
 from os import PathLike
 from typing import Any, Self
 
@@ -17,10 +19,11 @@ import pandas as pd
 from joblib import Parallel, delayed
 
 from bayesnets.analysis.conformal.base import Conformal, check_same_layout
-from bayesnets.analysis.conformal.folds import count_rows, predictors_of
+from bayesnets.analysis.conformal.folds import count_rows, random_folds, splitter_folds
+from bayesnets.analysis.conformal.predictors import check_models, gives_points, predictors_of
 from bayesnets.analysis.conformal.ranks import order_statistic, rank, warn_too_few
 from bayesnets.analysis.conformal.regions import Region, concatenate
-from bayesnets.analysis.conformal.rows import members
+from bayesnets.analysis.conformal.rows import group_codes, members
 from bayesnets.analysis.conformal.scores import NestedIntervals, NestedSets, reach, squeezed
 from bayesnets.options import check_count
 from bayesnets.predictive.arrays import select_rows, to_numpy
@@ -33,6 +36,8 @@ class CrossConformal(Conformal):
 
     For exchangeable rows and ``alpha = 1 - level``, the guarantee is ``1 - 2 * alpha``, less
     ``sqrt(2 / n)`` at most unless each row is its own fold. Stable models cover near ``level``.
+    For exchangeable groups of equal size in K equal folds, a row of a new group is covered with
+    probability at least ``1 - 2 * alpha - 1 / (K + 1)``.
 
     Parameters
     ----------
@@ -43,9 +48,12 @@ class CrossConformal(Conformal):
         The coverage aimed at.
     score : str, optional
         As in `SplitConformal`, like ``side``, ``joint``, ``randomized``, ``penalty`` and
-        ``free_ranks``. ``seed`` also fixes the folds.
-    folds : int or "jackknife"
-        How many models to fit. ``"jackknife"`` leaves out one row at a time.
+        ``free_ranks``. ``seed`` also fixes the folds. A model's spread is found inside pipelines,
+        searches and the like, or by ``predict(x, return_std=True)``. Without one, the score is
+        the absolute error, with a warning if another was named.
+    folds : int, "jackknife" or a scikit-learn splitter
+        How many models to fit. ``"jackknife"`` leaves out one row, or one group, at a time. A
+        splitter warns unless it tests each row once, with a model fitted on all the other rows.
     n_jobs : int, optional
         Folds to fit at once. ``joblib.parallel_config`` chooses where, a Dask cluster included.
 
@@ -54,9 +62,9 @@ class CrossConformal(Conformal):
     models_ : list
         The model fitted without each fold.
     folds_ : ndarray of shape (row,)
-        Each training row's fold.
+        Each training row's fold, or -1 if a splitter never tested it.
     scores_ : ndarray of shape (row, column)
-        Each training row's score under the model that did not see it.
+        Each training row's score under the model that did not see it, or NaN if it has no fold.
 
     Examples
     --------
@@ -77,7 +85,7 @@ class CrossConformal(Conformal):
         level: float | Fraction = 0.9,
         score: str | None = None,
         *,
-        folds: int | str = 10,
+        folds: Any = 10,
         n_jobs: int | None = None,
         **options: Any,
     ) -> None:
@@ -87,34 +95,53 @@ class CrossConformal(Conformal):
                 "train must be a function that fits and returns a new model, such as "
                 "lambda x, y: clone(estimator).fit(x, y)."
             )
+        is_splitter = hasattr(folds, "split") and not isinstance(folds, str | type)
+        if not (is_splitter or isinstance(folds, Real) or str(folds) == "jackknife"):
+            raise ValueError(
+                f"folds must be a number, 'jackknife' or a splitter like KFold(5), not {folds!r}."
+            )
+        self._folds = check_count(folds, "folds", 2) if isinstance(folds, Real) else folds
         self._train, self._n_jobs = train, n_jobs
-        self._options["folds"] = folds if folds == "jackknife" else check_count(folds, "folds", 2)
 
-    def fit(self, x: Any, y: Any) -> Self:
+    def fit(self, x: Any, y: Any, *, groups: Any = None) -> Self:
         """Fit one model without each fold, and score that fold with it.
 
         ``x`` is an array, tensor, frame or dict of them. Its rows reach ``train`` in that form.
+        ``groups``, of shape ``(row,)``, names rows that belong together, such as one subject's.
+        They stay in one fold, so that scores show how the model does on a new group.
         """
         rows = count_rows(x, y)
         if pd.isna(to_numpy(y)).any():
             raise ValueError("y contains NaN or missing values. Leave those rows out.")
-        count = rows if self._options["folds"] == "jackknife" else self._options["folds"]
-        if rows < max(count, 2):
-            raise ValueError(f"{rows} row(s) cannot fill {max(count, 2)} folds. Use fewer folds.")
-        folds = np.random.default_rng(self._options["seed"]).permutation(rows) % count
+        codes, names = (np.arange(rows), None) if groups is None else group_codes(groups, rows)
+        if isinstance(self._folds, int | str):
+            unit = "row" if names is None else "group"
+            folds = random_folds(self._folds, codes, unit, self._options["seed"])
+        else:
+            groups = None if names is None else np.array(names)[codes]
+            folds = splitter_folds(self._folds, x, y, groups)
+        by_fold = _rows_by_fold(folds.of_row)
         models = Parallel(self._n_jobs)(
-            delayed(_train_without)(self._train, x, y, folds, fold) for fold in range(count)
+            delayed(_train_on)(self._train, x, y, folds.training_rows(fold))
+            for fold in range(len(by_fold))
         )
-        by_fold, parts = members(folds, count), []
-        for predict, inside in zip(predictors_of(models), by_fold, strict=True):
+        seeks_spread = self._finds_spread(models, (select_rows(x, inside) for inside in by_fold))
+        parts = []
+        for predict, inside in zip(predictors_of(models, seeks_spread), by_fold, strict=True):
             pred = predict(select_rows(x, inside))
             scores, _, layout = self._calibration(pred, select_rows(y, inside))
             parts.append((scores, layout))
             check_same_layout(parts[0][1], layout)
-        stacked = np.concatenate([scores for scores, _ in parts])
-        self.scores_ = stacked[np.argsort(np.concatenate(by_fold))]
-        self.models_, self.folds_, self._layout = models, folds, layout
-        self._warn_if_too_few()
+        self.scores_ = np.full((rows, scores.shape[1]), np.nan)
+        self.scores_[np.concatenate(by_fold)] = np.concatenate([scores for scores, _ in parts])
+        self.models_, self.folds_, self._layout = models, folds.of_row, layout
+        self._seeks_spread = seeks_spread
+        if not self._warn_if_too_few() and names and rank(len(names), self._level) > len(names):
+            warnings.warn(
+                f"{len(names)} groups are too few to back level {self.level:g} for a new group, "
+                "whose rows may be covered far less often. Add groups or lower the level.",
+                stacklevel=2,
+            )
         return self
 
     def predict(self, x: Any) -> Region:
@@ -122,7 +149,7 @@ class CrossConformal(Conformal):
         layout = self._fitted_layout()
         self._warn_if_too_few()
         committees = [_Committee(scores, self.folds_, self._level) for scores in self.scores_.T]
-        predictors = predictors_of(self.models_)
+        predictors = predictors_of(self.models_, self._seeks_spread)
         per_row = len(predictors) * (layout.get("outputs") or len(layout["labels"]))
         rows, step = count_rows(x), max(1, _PREDICTIONS_AT_ONCE // per_row)
         regions: list[Region] = []
@@ -138,29 +165,50 @@ class CrossConformal(Conformal):
     def save(self, path: str | PathLike) -> None:
         """Write the options, folds and scores. Save each of ``models_`` by its own means."""
         self._fitted_layout()
-        self._write(path, {"folds": ("row", self.folds_)})
+        self._write(path, {"folds": ("row", self.folds_)}, seeks_spread=self._seeks_spread)
 
     @classmethod
     def load(cls, path: str | PathLike, models: Sequence[Any]) -> Self:
         """Read what `save` wrote. ``models`` are the saved ``models_``, in their order."""
-        loaded, arrays, _ = cls._read(path, train=_cannot_train)
+        read, arrays, header = cls._read(path, train=_cannot_train)
+        loaded: Self = read
+        loaded._seeks_spread = header.get("seeks_spread", False)  # as its scores were made
         loaded.models_, loaded.folds_ = list(models), arrays["folds"].to_numpy()
         if len(loaded.models_) != (count := loaded.folds_.max() + 1):
             raise ValueError(f"The file has {count} folds, so it needs {count} models.")
         return loaded
 
-    def _warn_if_too_few(self) -> None:
-        if rank(len(self.scores_), self._level) > len(self.scores_):
-            warn_too_few(str(len(self.scores_)), self._level)
+    def _finds_spread(self, models: Sequence[Any], inputs: Iterable[Any]) -> bool:
+        """Whether the score needs a spread, and every model has one: scores must be comparable."""
+        check_models(models)
+        score = self._options["score"]
+        if score not in (None, "normalized", "quantile"):
+            return False
+        lacking = next((m for m, x in zip(models, inputs, strict=True) if gives_points(m, x)), None)
+        if lacking is not None and score is not None:
+            warnings.warn(
+                f"score={score!r} needs a spread, but this {type(lacking).__name__} has none, so "
+                "the absolute error stands in. Use score='absolute', or a model that gives a "
+                "Predictive or takes predict(x, return_std=True).",
+                stacklevel=3,
+            )
+        return lacking is None
+
+    def _warn_if_too_few(self) -> bool:
+        scored = int((self.folds_ >= 0).sum())
+        if too_few := rank(scored, self._level) > scored:
+            warn_too_few(str(scored), self._level)
+        return too_few
 
 
 class _Committee:
     """One column of training scores, each fold of which judges by its own model."""
 
     def __init__(self, scores: np.ndarray, folds: np.ndarray, level: Fraction) -> None:
-        self.k = rank(len(scores), level)
-        self.pooled_threshold = order_statistic(scores, self.k)
-        self.by_fold = [np.sort(scores[inside]) for inside in members(folds, folds.max() + 1)]
+        scored = scores[folds >= 0]
+        self.k = rank(len(scored), level)
+        self.pooled_threshold = order_statistic(scored, self.k)
+        self.by_fold = [np.sort(scores[inside]) for inside in _rows_by_fold(folds)]
 
     def admits(self, scores: np.ndarray) -> np.ndarray:
         """Whether fewer than k training scores lie below an answer's, given ``(fold, ...)``."""
@@ -198,9 +246,12 @@ def _intervals(nested: list[NestedIntervals], committees: list[_Committee]) -> R
     return squeezed(lower), squeezed(upper)
 
 
-def _train_without(train: Callable, x: Any, y: Any, folds: np.ndarray, fold: int) -> Any:
-    rest = np.flatnonzero(folds != fold)
-    return train(select_rows(x, rest), select_rows(y, rest))
+def _rows_by_fold(folds: np.ndarray) -> list[np.ndarray]:
+    return members(folds + 1, folds.max() + 2)[1:]  # without the rows that have no fold
+
+
+def _train_on(train: Callable, x: Any, y: Any, rows: np.ndarray) -> Any:
+    return train(select_rows(x, rows), select_rows(y, rows))
 
 
 def _cannot_train(x: Any, y: Any) -> Any:

@@ -84,10 +84,12 @@ def test_a_target_tied_with_the_threshold_is_covered(loc, scale, target):
     assert inside(CrossConformal(train, folds=2).fit(X, y).predict(X), y).all()
 
 
-@pytest.mark.parametrize("score", [None, "quantile"])
-def test_point_predictions_are_scored_by_their_error(score):
+def test_point_predictions_are_scored_by_their_error():
     expected = CrossConformal(linear, score="absolute").fit(X, Y).predict(X)
-    assert_allclose(CrossConformal(linear, score=score).fit(X, Y).predict(X), expected)
+    assert_allclose(CrossConformal(linear).fit(X, Y).predict(X), expected)
+    for score in ("normalized", "quantile"):
+        with pytest.warns(UserWarning, match="needs a spread, but this LinearRegression has none"):
+            assert_allclose(CrossConformal(linear, score=score).fit(X, Y).predict(X), expected)
 
 
 def test_too_few_rows():
