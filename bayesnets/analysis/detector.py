@@ -11,7 +11,7 @@ import xarray as xr
 
 from bayesnets.analysis.conformal.ranks import order_statistic, rank
 from bayesnets.analysis.inputs import held_out
-from bayesnets.analysis.ood import checked_score, measure_of, measured, ood_score, usual_score
+from bayesnets.analysis.ood import checked_score, measure_of, measured, unmasked_rows, usual_score
 from bayesnets.errors import TooFewRowsWarning
 from bayesnets.io import files
 from bayesnets.options import check_level
@@ -61,20 +61,25 @@ class OODDetector:
         """Calibrate on familiar rows that the model was not fitted on, and return self."""
         pred = held_out(pred)
         measure = measure_of(pred, self._score or usual_score(pred))
-        self._calibration, self._measure = np.sort(ood_score(pred, measure["score"])), measure
-        if len(pred) < (needed := math.ceil(1 / self._rate) - 1):
+        self._calibration, self._measure = (
+            np.sort(measured(pred, measure)[unmasked_rows(pred)]),
+            measure,
+        )
+        if len(self._scores) < (needed := math.ceil(1 / self._rate) - 1):
             warnings.warn(
                 f"A false-alarm rate of {float(self._rate):g} needs at least {needed} calibration "
-                f"rows and has {len(pred)}, so no row is flagged. Add rows or raise the rate.",
+                f"rows and has {len(self._scores)}, so no row is flagged. Add rows or raise the "
+                "rate.",
                 TooFewRowsWarning,
                 stacklevel=2,
             )
         return self
 
     def p_values(self, pred: Any) -> np.ndarray:
-        """Give each row's p-value for being familiar, `(obs,)`."""
-        n = len(self._scores)
-        return (1 + n - np.searchsorted(self._scores, measured(pred, self._measure))) / (n + 1)
+        """Give each row's p-value for being familiar, `(obs,)`; NaN if the model masks it."""
+        n, scores = len(self._scores), measured(pred, self._measure)
+        p_values = (1 + n - np.searchsorted(self._scores, scores)) / (n + 1)
+        return np.where(np.isnan(scores), np.nan, p_values)
 
     def predict(self, pred: Any) -> np.ndarray:
         """Tell for each row whether its p-value is at most the false-alarm rate."""

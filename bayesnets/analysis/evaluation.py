@@ -9,12 +9,12 @@ import pandas as pd
 from bayesnets.analysis.inputs import by_name
 from bayesnets.analysis.ranked_probability import crps
 from bayesnets.analysis.reliability import ece, mce
-from bayesnets.analysis.scores import accuracy, brier, misses, nll, rmse, winkler
+from bayesnets.analysis.scores import accuracy, averaged, brier, misses, nll, rmse, winkler
 from bayesnets.analysis.uniformity import regression_calibration_error
 from bayesnets.options import check_count, check_level
 from bayesnets.predictive.families import Samples
 from bayesnets.predictive.predictive import Predictive
-from bayesnets.predictive.targets import targets_of
+from bayesnets.predictive.targets import Targets, targets_of
 
 
 def evaluate(
@@ -50,10 +50,15 @@ def evaluate(
     level, bins, named = check_level(level), check_count(bins, "bins"), by_name(preds)
     if len({pred.is_classification for pred in named.values()}) > 1:
         raise ValueError("Classification and regression predictives cannot share one table.")
-    rows = [
-        _of_classes(pred, y, bins) if pred.is_classification else _of_numbers(pred, y, level)
-        for pred in named.values()
-    ]
+    rows = []
+    for pred in named.values():
+        targets = targets_of(pred, y)  # once, since finding the terms may run the model
+        pred = pred._replace(labels=None, terms=targets.terms, rescoring=None)
+        rows.append(
+            _of_classes(pred, targets.values, bins)
+            if pred.is_classification
+            else _of_numbers(pred, targets, level)
+        )
     return pd.DataFrame(rows, index=list(named))
 
 
@@ -67,15 +72,15 @@ def _of_classes(pred: Predictive, y: Any, bins: int) -> dict[str, float]:
     }
 
 
-def _of_numbers(pred: Predictive, y: Any, level: float) -> dict[str, float]:
-    y = targets_of(pred, y)
+def _of_numbers(pred: Predictive, targets: Targets, level: float) -> dict[str, float]:
+    y, weight = targets.values, targets.weight
     lower, upper = pred.interval(level)
     return {
         "rmse": rmse(pred, y),
         "nll": np.nan if isinstance(pred.family, Samples) else nll(pred, y),
         "crps": crps(pred, y),
-        "coverage": np.mean(misses(y, lower, upper) == 0),
-        "width": np.mean(upper - lower),
-        "interval_score": np.mean(winkler(y, lower, upper, level)),
+        "coverage": averaged(misses(y, lower, upper) == 0, weight),
+        "width": averaged(upper - lower, weight),
+        "interval_score": averaged(winkler(y, lower, upper, level), weight),
         "calibration_error": regression_calibration_error(pred, y),
     }

@@ -16,7 +16,8 @@ from bayesnets.analysis.scores import averaged
 from bayesnets.options import check_count
 from bayesnets.predictive.arrays import to_numpy
 from bayesnets.predictive.chunks import CHUNK
-from bayesnets.predictive.targets import targets_of
+from bayesnets.predictive.targets import log_likelihood, targets_of
+from bayesnets.predictive.terms import counted
 
 
 def joint_log_loss(
@@ -61,22 +62,22 @@ def joint_log_loss(
     [6.93, 0.69]
     """
     pred = as_predictive(pred)
+    targets, losses = targets_of(pred, y), []
+    counts = counted(targets.has_likelihood)
     if isinstance(batches, Integral):
         dyadic = pred.is_classification if dyadic is None else dyadic
         sample = _dyadic_batches if dyadic else _distinct_batches
         shape = check_count(batches, "batches"), check_count(size, "size")
-        rows = sample(len(pred), shape, np.random.default_rng(seed))
+        rows = np.flatnonzero(counts)[sample(counts.sum(), shape, np.random.default_rng(seed))]
     else:
         rows = _checked_batches(batches, len(pred))
 
-    targets, losses = targets_of(pred, y), []
-    coded = pred._replace(labels=None)
     step = max(1, CHUNK // (pred.draws * rows.shape[1]))
     for some in np.split(rows, range(step, len(rows), step)):
         used, places = np.unique(some, return_inverse=True)  # a repeated row is scored once
-        by_draw = coded[used].log_likelihood(targets[used])[:, places.reshape(some.shape)].sum(-1)
+        by_draw = log_likelihood(pred[used], targets[used])[:, places.reshape(some.shape)].sum(-1)
         losses.append(math.log(pred.draws) - special.logsumexp(by_draw, 0))
-    return averaged(np.concatenate(losses), pointwise)
+    return averaged(np.concatenate(losses), counts[rows].any(1), pointwise)
 
 
 def _distinct_batches(rows: int, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:

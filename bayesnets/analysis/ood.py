@@ -17,6 +17,7 @@ from bayesnets.predictive.chunks import map_rows
 from bayesnets.predictive.families.base import spread_of
 from bayesnets.predictive.predictive import Predictive
 from bayesnets.predictive.requirements import require_draws
+from bayesnets.predictive.terms import counted, row_weight, weight_of
 
 
 def _mutual_information(pred: Predictive) -> np.ndarray:
@@ -56,6 +57,8 @@ SCORES: dict[str, Callable[[Predictive], np.ndarray]] = {
 def ood_score(pred: Any, score: str | None = None) -> np.ndarray:
     """Give one number per row; higher is more unusual. Several outputs are summed.
 
+    Outputs that the model masks are left out, and a row that has no others gets NaN.
+
     Parameters
     ----------
     pred : Predictive or ArviZ object
@@ -80,12 +83,14 @@ def ood_score(pred: Any, score: str | None = None) -> np.ndarray:
     pred = as_predictive(pred)
     name = checked_score(score) or usual_score(pred)
     values = SCORES[name](pred)
+    counts = counted(weight_of(pred.terms, values.shape))
+    values, outputs = np.where(counts, values, 0.0), tuple(range(1, values.ndim))
     if np.isnan(values).any():
         raise ValueError(
             f"The score {name!r} is undefined for some rows, as the moments of this "
             f"{pred.family.name} predictive do not exist."
         )
-    return values.sum(tuple(range(1, values.ndim)))
+    return np.where(counts.any(outputs), values.sum(outputs), np.nan)
 
 
 def ood_metrics(
@@ -150,6 +155,11 @@ def measured(pred: Any, measure: dict[str, Any]) -> np.ndarray:
     return ood_score(pred, measure["score"])
 
 
+def unmasked_rows(pred: Predictive) -> np.ndarray:
+    """Tell which rows have an output that counts, as far as is known without targets."""
+    return counted(row_weight(weight_of(pred.terms, pred.shape)))
+
+
 def as_scores(values: Any, name: str) -> np.ndarray:
     """Accept a user's own scores, one per row."""
     scores = to_floats(values, name).astype(np.float64)
@@ -177,4 +187,5 @@ def _paired_scores(familiar: Any, unusual: Any, score: str | None) -> tuple[np.n
     if not (len(familiar) and len(unusual)):
         raise ValueError("Both familiar and unusual need at least one row.")
     measure = measure_of(familiar, score or usual_score(familiar))
-    return measured(familiar, measure), measured(unusual, measure)
+    negative, positive = (measured(p, measure)[unmasked_rows(p)] for p in (familiar, unusual))
+    return negative, positive

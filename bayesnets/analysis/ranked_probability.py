@@ -30,9 +30,9 @@ def crps(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
     0.2337
     """
     pred = for_numbers(pred, "crps")
-    return averaged(
-        map_rows(pred, lambda p, y: _crps(pred.family, p, y), targets_of(pred, y)), pointwise
-    )
+    targets = targets_of(pred, y)
+    scores = map_rows(pred, lambda p, y: _crps(pred.family, p, y), targets.values)
+    return averaged(scores, targets.weight, pointwise)
 
 
 def _crps(family: Family, p: Parameters, y: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from bayesnets.analysis.inputs import for_classes
 from bayesnets.options import check_choice, check_count, check_level
 from bayesnets.predictive.predictive import Predictive
 from bayesnets.predictive.targets import targets_of
+from bayesnets.predictive.terms import counted
 
 Kind = Literal["top", "classwise", "positive"]
 Binning = Literal["width", "mass"]
@@ -43,7 +44,7 @@ def ece(
     0.46
     """
     gaps = [
-        np.abs(event.total(event.happened - event.confidence)).sum() / len(event.bin)
+        np.abs(event.total(event.happened - event.confidence)).sum() / event.weight.sum()
         for event in _binned(for_classes(pred, "ece"), y, bins, kind, binning)
     ]
     return float(np.mean(gaps))
@@ -101,17 +102,17 @@ def ece_interval(
     """
     pred = for_classes(pred, "ece_interval")
     tail, resamples = (1 + check_level(level)) / 2, check_count(resamples, "resamples")
-    row = np.arange(len(pred)).repeat(np.prod(pred.shape[1:], dtype=int))
-    blocks = [
-        sparse.coo_array((event.happened - event.confidence, (event.bin, row)), (bins, len(pred)))
-        for event in _binned(pred, y, bins, kind, binning)
-    ]
-    shares = sparse.vstack(blocks).tocsc() / (len(row) * len(blocks))  # of each row in each gap
-    gaps, rng = shares.sum(1), np.random.default_rng(seed)
+    blocks = []
+    for event in _binned(pred, y, bins, kind, binning):
+        share, row = event.weight / event.weight.sum(), np.unique(event.row, return_inverse=True)[1]
+        parts, rows = share * (event.happened - event.confidence), row.max() + 1
+        blocks.append(sparse.coo_array((parts, (event.bin, row)), (bins, rows)))
+    shares = sparse.vstack(blocks).tocsc() / len(blocks)  # of each row in each gap
+    gaps, masses, rng = shares.sum(1), np.bincount(row, share), np.random.default_rng(seed)
     sizes, along = np.empty(resamples), np.empty(resamples)
     for index in range(resamples):
-        copies = np.bincount(rng.integers(len(pred), size=len(pred)), minlength=len(pred))
-        noise = shares @ copies - gaps
+        copies = np.bincount(rng.integers(rows, size=rows), minlength=rows)
+        noise = shares @ copies / (masses @ copies) - gaps
         sizes[index], along[index] = np.abs(noise).sum(), -np.where(gaps < 0, -noise, noise).sum()
     estimate = np.abs(gaps).sum()
     lower, upper = estimate - np.quantile(sizes, tail), estimate + np.quantile(along, tail)
@@ -127,7 +128,8 @@ def reliability_table(
     -------
     xarray.Dataset
         Per `bin` (and `class`, if class-wise): its edges `lower` and `upper`, its `count`, the mean
-        `confidence` and the observed `frequency`. The last two are NaN in an empty bin.
+        `confidence` and the observed `frequency`. The last two are NaN in an empty bin. If the
+        model weighs targets unequally, `effective_count` says how many equal ones a bin is worth.
 
     Examples
     --------
@@ -146,19 +148,21 @@ def reliability_table(
 
 @dataclass
 class _Event:
-    """Something that each row gave a probability, sorted into bins."""
+    """Something that each target that counts gave a probability, sorted into bins."""
 
     confidence: np.ndarray
     happened: np.ndarray
+    weight: np.ndarray
+    row: np.ndarray
     edges: np.ndarray
     bin: np.ndarray
 
-    def total(self, values: np.ndarray | None = None) -> np.ndarray:
-        return np.bincount(self.bin, values, len(self.edges) - 1)
+    def total(self, values: np.ndarray | float) -> np.ndarray:
+        return np.bincount(self.bin, self.weight * values, len(self.edges) - 1)
 
     def table(self) -> xr.Dataset:
-        count = self.total()
-        divisor = np.where(count, count, np.nan)
+        count = np.bincount(self.bin, minlength=len(self.edges) - 1)
+        divisor = np.where(count, self.total(1.0), np.nan)
         columns = {
             "lower": self.edges[:-1],
             "upper": self.edges[1:],
@@ -166,26 +170,34 @@ class _Event:
             "confidence": self.total(self.confidence) / divisor,
             "frequency": self.total(self.happened) / divisor,
         }
+        if np.ptp(self.weight):
+            columns["effective_count"] = np.nan_to_num(divisor**2 / self.total(self.weight))
         return xr.Dataset({name: ("bin", values) for name, values in columns.items()})
 
 
 def _binned(pred: Predictive, y: Any, bins: int, kind: Kind, binning: Binning) -> Iterator[_Event]:
     levels = np.arange(check_count(bins, "bins") + 1) / bins
     check_choice(binning, "binning", get_args(Binning))
-    for confidence, happened in _events(pred, y, kind):
-        # A probability of 0.7 that came back from its logit as 0.7000000000000001 keeps its bin.
-        rounded = confidence.round(14)
-        edges = levels.round(14) if binning == "width" else np.quantile(rounded, levels)
-        yield _Event(confidence, happened, edges, np.searchsorted(edges[1:-1], rounded))
-
-
-def _events(pred: Predictive, y: Any, kind: Kind) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     check_choice(kind, "kind", get_args(Kind))
     if kind == "positive" and pred.classes != 2:
         raise ValueError(f"kind='positive' needs two classes, not {pred.classes}. Try 'classwise'.")
-    y, probs = targets_of(pred, y).ravel(), pred.probs.reshape(-1, pred.classes)
+    targets = targets_of(pred, y)
+    counts = counted(targets.weight)
+    weight, row = targets.weight[counts], counts.nonzero()[0]
+    for confidence, happened in _events(pred.probs[counts], targets.values[counts], kind):
+        # A probability of 0.7 that came back from its logit as 0.7000000000000001 keeps its bin.
+        rounded = confidence.round(14)
+        edges = levels.round(14) if binning == "width" else np.quantile(rounded, levels)
+        yield _Event(
+            confidence, happened, weight, row, edges, np.searchsorted(edges[1:-1], rounded)
+        )
+
+
+def _events(
+    probs: np.ndarray, y: np.ndarray, kind: Kind
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     if kind == "top":
         yield probs.max(1), probs.argmax(1) == y
     else:
-        for code in [1] if kind == "positive" else range(pred.classes):
+        for code in [1] if kind == "positive" else range(probs.shape[1]):
             yield probs[:, code], y == code

@@ -1,7 +1,8 @@
 """Scores of a predictive against observed targets.
 
 Each gives the average over rows and outputs, or with `pointwise=True` the values before averaging,
-from which standard errors and paired comparisons follow.
+from which standard errors and paired comparisons follow. The model's masks and scales weigh the
+average, and a pointwise value is NaN where nothing counts.
 """
 
 from typing import Any
@@ -10,7 +11,8 @@ import numpy as np
 
 from bayesnets.analysis.inputs import as_predictive, for_classes, for_numbers
 from bayesnets.options import check_level
-from bayesnets.predictive.targets import targets_of
+from bayesnets.predictive.targets import mixture_log_prob, targets_of
+from bayesnets.predictive.terms import counted, weight_of
 
 
 def nll(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
@@ -22,7 +24,9 @@ def nll(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
     >>> round(nll(Predictive.from_probs([0.5, 0.5]), [0, 1]), 3)
     0.693
     """
-    return averaged(-as_predictive(pred).log_prob(y), pointwise)
+    pred = as_predictive(pred)
+    targets = targets_of(pred, y)
+    return averaged(-mixture_log_prob(pred, targets), targets.has_likelihood, pointwise)
 
 
 def accuracy(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
@@ -35,7 +39,8 @@ def accuracy(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
     0.5
     """
     pred = for_classes(pred, "accuracy")
-    return averaged(targets_of(pred, y) == pred.probs.argmax(-1), pointwise)
+    targets = targets_of(pred, y)
+    return averaged(targets.values == pred.probs.argmax(-1), targets.weight, pointwise)
 
 
 def brier(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
@@ -50,8 +55,11 @@ def brier(pred: Any, y: Any, *, pointwise: bool = False) -> Any:
     0.05
     """
     pred = for_classes(pred, "brier")
-    errors = pred.probs - (targets_of(pred, y)[..., None] == np.arange(pred.classes))
-    return averaged((errors**2).sum(-1) / (2 if pred.classes == 2 else 1), pointwise)
+    targets = targets_of(pred, y)
+    errors = pred.probs - (targets.values[..., None] == np.arange(pred.classes))
+    return averaged(
+        (errors**2).sum(-1) / (2 if pred.classes == 2 else 1), targets.weight, pointwise
+    )
 
 
 def rmse(pred: Any, y: Any) -> float:
@@ -64,7 +72,8 @@ def rmse(pred: Any, y: Any) -> float:
     5.0
     """
     pred = for_numbers(pred, "rmse")
-    return float(np.sqrt(np.mean((targets_of(pred, y) - pred.mean) ** 2)))
+    targets = targets_of(pred, y)
+    return float(np.sqrt(averaged((targets.values - pred.mean) ** 2, targets.weight)))
 
 
 def interval_coverage(pred: Any, y: Any, level: float = 0.9, *, pointwise: bool = False) -> Any:
@@ -77,7 +86,8 @@ def interval_coverage(pred: Any, y: Any, level: float = 0.9, *, pointwise: bool 
     0.5
     """
     pred = for_numbers(pred, "interval_coverage")
-    return averaged(misses(targets_of(pred, y), *pred.interval(level)) == 0, pointwise)
+    targets = targets_of(pred, y)
+    return averaged(misses(targets.values, *pred.interval(level)) == 0, targets.weight, pointwise)
 
 
 def interval_width(pred: Any, level: float = 0.9, *, pointwise: bool = False) -> Any:
@@ -89,8 +99,9 @@ def interval_width(pred: Any, level: float = 0.9, *, pointwise: bool = False) ->
     >>> round(interval_width(Predictive.from_gaussian([0.0], 1.0), level=0.95), 2)
     3.92
     """
-    lower, upper = for_numbers(pred, "interval_width").interval(level)
-    return averaged(upper - lower, pointwise)
+    pred = for_numbers(pred, "interval_width")
+    lower, upper = pred.interval(level)
+    return averaged(upper - lower, weight_of(pred.terms, pred.shape), pointwise)
 
 
 def interval_score(pred: Any, y: Any, level: float = 0.9, *, pointwise: bool = False) -> Any:
@@ -103,8 +114,10 @@ def interval_score(pred: Any, y: Any, level: float = 0.9, *, pointwise: bool = F
     43.9
     """
     pred = for_numbers(pred, "interval_score")
-    y, (lower, upper) = targets_of(pred, y), pred.interval(level)
-    return averaged(winkler(y, lower, upper, check_level(level)), pointwise)
+    targets, (lower, upper) = targets_of(pred, y), pred.interval(level)
+    return averaged(
+        winkler(targets.values, lower, upper, check_level(level)), targets.weight, pointwise
+    )
 
 
 def misses(y: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
@@ -117,6 +130,9 @@ def winkler(y: np.ndarray, lower: np.ndarray, upper: np.ndarray, level: float) -
     return upper - lower + 2 / (1 - level) * misses(y, lower, upper)
 
 
-def averaged(values: np.ndarray, pointwise: bool) -> Any:
-    """Give the mean as a float, unless the values themselves are wanted."""
-    return values if pointwise else float(values.mean())
+def averaged(values: np.ndarray, weight: np.ndarray, pointwise: bool = False) -> Any:
+    """Give the weighted mean as a float, or else the values, with NaN where they do not count."""
+    counts = counted(weight)
+    if pointwise:
+        return values if counts.all() else np.where(counts, values, np.nan)
+    return float(np.average(values[counts], weights=weight[counts]))

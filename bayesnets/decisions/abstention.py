@@ -9,17 +9,21 @@ import numpy as np
 import xarray as xr
 
 from bayesnets.analysis.inputs import as_predictive
-from bayesnets.analysis.ood import as_scores, ood_score
+from bayesnets.analysis.ood import as_scores, ood_score, unmasked_rows
 from bayesnets.options import check_positive
+from bayesnets.predictive.arrays import to_numpy
 from bayesnets.predictive.predictive import Predictive
 from bayesnets.predictive.requirements import require_regression
 from bayesnets.predictive.targets import targets_of
+from bayesnets.predictive.terms import counted, row_weight
 
 
 def flag_for_review(
     pred: Any, *, threshold: float | None = None, budget: float | None = None, score: Any = None
 ) -> np.ndarray:
     """Tell for each row whether it goes to review. Give a threshold, a budget, or both.
+
+    Rows that the model masks are never flagged.
 
     Parameters
     ----------
@@ -41,14 +45,15 @@ def flag_for_review(
     >>> flag_for_review(pred, threshold=0.1), flag_for_review(pred, budget=1)
     (array([False,  True,  True]), array([False,  True, False]))
     """
-    scores = _doubt(as_predictive(pred), score)
+    pred = as_predictive(pred)
+    scores, rows = _doubt(pred, score), unmasked_rows(pred)
     if threshold is None and budget is None:
         raise ValueError("Give a threshold on the score, a budget of rows, or both.")
     if threshold is not None and (not isinstance(threshold, Real) or math.isnan(threshold)):
         raise ValueError(f"threshold must be a number, not {threshold!r}.")
-    flagged = np.ones(len(scores), bool) if threshold is None else scores > threshold
+    flagged = rows & (True if threshold is None else scores > threshold)
     if budget is not None:
-        flagged[np.argsort(-scores, kind="stable")[_rows_in(budget, len(scores)) :]] = False
+        flagged[np.argsort(-scores, kind="stable")[_rows_in(budget, int(rows.sum())) :]] = False
     return flagged
 
 
@@ -75,26 +80,26 @@ def risk_coverage(
     (array([0.25, 0.5 , 0.75, 1.  ]), array([0.  , 0.  , 0.  , 0.25]), 0.0625)
     """
     pred = as_predictive(pred)
-    losses, scores = row_losses(pred, y, tolerance), _doubt(pred, score)
-    thresholds, counts = np.unique(scores, return_counts=True)
-    answered, loss = tally(scores, losses, thresholds)
-    risk = loss / answered
+    scores, losses, weight = judged_rows(pred, y, _doubt(pred, score), tolerance)
+    thresholds = np.unique(scores)
+    answered, loss = (tally(scores, amounts, thresholds) for amounts in (weight, weight * losses))
+    coverage, risk = answered / answered[-1], loss / answered
     return xr.Dataset(
         {
-            "coverage": ("threshold", answered / len(pred)),
+            "coverage": ("threshold", coverage),
             "risk": ("threshold", risk),
-            "area": risk @ counts / len(pred),
+            "area": risk @ np.diff(answered, prepend=0) / answered[-1],
         },
         {"threshold": thresholds},
         {"loss": "error rate" if losses.dtype == bool else "mean squared error"},
     )
 
 
-def tally(scores: np.ndarray, losses: np.ndarray, thresholds: np.ndarray) -> tuple[Any, Any]:
-    """Count the rows that score at most each threshold, and add up their losses."""
+def tally(scores: np.ndarray, amounts: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """Add up the amounts of the rows that score at most each threshold."""
     order = np.argsort(scores)
     answered = np.searchsorted(scores[order], thresholds, side="right")
-    return answered, np.append(0, losses[order].cumsum())[answered]
+    return np.append(0, amounts[order].cumsum())[answered]
 
 
 def expected_loss_score(pred: Predictive) -> str:
@@ -105,22 +110,37 @@ def expected_loss_score(pred: Predictive) -> str:
 def _doubt(pred: Predictive, score: Any) -> np.ndarray:
     if score is None or isinstance(score, str):
         return ood_score(pred, score or expected_loss_score(pred))
-    scores = as_scores(score, "score")
-    if len(scores) != len(pred):
-        raise ValueError(f"score has {len(scores)} rows, but the predictive has {len(pred)}.")
+    given, rows = to_numpy(score), unmasked_rows(pred)
+    if given.ndim and len(given) != len(pred):
+        raise ValueError(f"score has {len(given)} rows, but the predictive has {len(pred)}.")
+    scores = np.full(len(pred), np.nan)
+    scores[rows] = as_scores(given if rows.all() else given[rows], "score")
     return scores
 
 
-def row_losses(pred: Predictive, y: Any, tolerance: float | None) -> np.ndarray:
-    """Give each row's squared error, or else whether it is wrong."""
-    y, outputs = targets_of(pred, y), tuple(range(1, len(pred.shape)))
+def judged_rows(
+    pred: Predictive, y: Any, scores: np.ndarray, tolerance: float | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give each row that counts its score, its squared error or whether it is wrong, and weight.
+
+    The scores were found without the targets, as they must be for new rows.
+    """
+    targets, outputs = targets_of(pred, y), tuple(range(1, len(pred.shape)))
+    y, counts, weight = targets.values, targets.weight != 0, row_weight(targets.weight)
     if tolerance is not None:
         check_positive(tolerance, "tolerance", or_zero=True)
         require_regression(pred, "A tolerance")
-        return ~(np.abs(pred.mean - y) <= tolerance).all(outputs)  # no mean is a wrong one
-    if pred.is_classification:
-        return (pred.probs.argmax(-1) != y).any(outputs)
-    return ((pred.mean - y) ** 2).sum(outputs)
+        right = np.abs(pred.mean - y) <= tolerance  # no mean is a wrong one
+        losses = (~right & counts).any(outputs)
+    elif pred.is_classification:
+        losses = ((pred.probs.argmax(-1) != y) & counts).any(outputs)
+    else:
+        squares = targets.weight * np.where(counts, pred.mean - y, 0) ** 2
+        losses = squares.sum(outputs) / np.where(weight, weight, 1)
+    rows = counted(weight)
+    # A row that only its target unmasks has no score, and so would never be flagged.
+    scores = np.where(np.isnan(scores), -np.inf, scores)
+    return scores[rows], losses[rows], weight[rows]
 
 
 def _rows_in(budget: Any, rows: int) -> int:

@@ -12,11 +12,12 @@ import torch
 
 from bayesnets.analysis.decomposition import decompose
 from bayesnets.analysis.inputs import as_predictive
-from bayesnets.analysis.ood import ood_score
+from bayesnets.analysis.ood import ood_score, unmasked_rows
 from bayesnets.limits import check_fits
 from bayesnets.options import check_choice, check_count
 from bayesnets.predictive.predictive import Predictive
 from bayesnets.predictive.requirements import require_draws
+from bayesnets.predictive.terms import weight_of
 
 _SCORES = {"bald": "mutual_information", "entropy": "entropy", "variance": "epistemic_variance"}
 ACQUISITIONS = (*_SCORES, "batchbald", "random")
@@ -37,7 +38,7 @@ def acquire(
     Parameters
     ----------
     pred : Predictive or ArviZ object
-        For the unlabelled rows.
+        For the unlabelled rows. Only outputs that the model does not mask are worth anything.
     count
         How many to choose.
     acquisition
@@ -62,9 +63,11 @@ def acquire(
     """
     pred, rng = as_predictive(pred), np.random.default_rng(seed)
     check_choice(acquisition, "acquisition", ACQUISITIONS)
-    if check_count(count, "count") > len(pred):
-        raise ValueError(f"Cannot choose {count} of {len(pred)} rows.")
-    order = rng.permutation(len(pred))  # so that ties do not favour the top of a sorted table
+    # Rows are shuffled, so that ties do not favour the top of a sorted table.
+    order = rng.permutation(np.flatnonzero(unmasked_rows(pred)))
+    if check_count(count, "count") > len(order):
+        unmasked = " that the model does not mask" * (len(order) < len(pred))
+        raise ValueError(f"Cannot choose {count} of {len(order)} rows{unmasked}.")
     if acquisition == "random":
         return order[:count]
     if acquisition == "batchbald":
@@ -127,6 +130,8 @@ def _branch(
 def _batch_of_numbers(pred: Predictive, count: int) -> list[int]:
     """Raise ½ log det(I + FFᵀ), where FFᵀ is the means' covariance in units of the noise."""
     means, noise = pred.draw_means, decompose(pred).aleatoric.to_numpy()
+    counts = weight_of(pred.terms, pred.shape) != 0
+    means, noise = np.where(counts, means, 0.0), np.where(counts, noise, 1.0)
     if not (np.isfinite(means).all() and np.isfinite(noise).all() and noise.all()):
         raise ValueError("BatchBALD for regression needs noise of a positive, finite variance.")
     factor = (means - means.mean(0)) / np.sqrt(noise * pred.draws)

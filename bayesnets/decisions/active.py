@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from bayesnets.analysis.ood import unmasked_rows
 from bayesnets.decisions.acquisition import ACQUISITIONS, acquire
 from bayesnets.decisions.experience import Experience, positions
 from bayesnets.infer.method import Method
@@ -96,6 +97,7 @@ class ActiveLearner:
         if count and self._acquisition != "random" and self._experience.posterior is not None:
             rows = rows[: max(count, self._candidates)]
             pred = self.posterior.predict(select_rows(self._pool, rows))
+            count = min(count, int(unmasked_rows(pred).sum()))
             rows = rows[acquire(pred, count, self._acquisition, seed=self._rng)]
         self._is_open[rows[:count]] = False
         return rows[:count]

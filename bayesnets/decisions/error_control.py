@@ -10,7 +10,7 @@ from scipy import stats
 
 from bayesnets.analysis.inputs import held_out
 from bayesnets.analysis.ood import checked_score, measure_of, measured
-from bayesnets.decisions.abstention import expected_loss_score, row_losses, tally
+from bayesnets.decisions.abstention import expected_loss_score, judged_rows, tally
 from bayesnets.io import files
 from bayesnets.options import check_level, check_positive
 
@@ -90,11 +90,11 @@ class ErrorControl:
         if not pred.is_classification and options["tolerance"] is None:
             raise ValueError("For regression, say which errors count as wrong: give tolerance.")
         measure = measure_of(pred, options["score"] or expected_loss_score(pred))
-        wrong, scores = row_losses(pred, y, options["tolerance"]), measured(pred, measure)
+        scores, wrong, _ = judged_rows(pred, y, measured(pred, measure), options["tolerance"])
         threshold = _learn_then_test(scores, wrong, rate, 1 - options["confidence"])
         if threshold == -np.inf:
             warnings.warn(
-                f"These {len(pred)} rows cannot show an error rate of {rate:g} at any threshold, "
+                f"These {len(scores)} rows cannot show an error rate of {rate:g} at any threshold, "
                 "so every row is flagged. Add rows, improve the model, or raise error_rate.",
                 stacklevel=2,
             )
@@ -138,7 +138,7 @@ def _learn_then_test(scores: np.ndarray, wrong: np.ndarray, rate: float, risk: f
     expected_rows = np.arange(1, len(candidates) + 1) / len(candidates) * (~proposes).sum()
     candidates = candidates[(1 - rate) ** expected_rows <= risk]
 
-    answered, errors = tally(scores[~proposes], wrong[~proposes], candidates)
+    answered, errors = (tally(scores, rows, candidates) for rows in (~proposes, wrong & ~proposes))
     threshold, level = -np.inf, 0.0
     for candidate, p_value in zip(candidates, stats.binom.cdf(errors, answered, rate), strict=True):
         level += risk / len(candidates)

@@ -15,8 +15,8 @@ from bayesnets.estimators.base import BayesianEstimator, Targets
 from bayesnets.estimators.checks import count_outputs
 from bayesnets.estimators.columns import target_columns
 from bayesnets.options import check_level
+from bayesnets.predictive.labels import labels_from_json, labels_to_json
 from bayesnets.predictive.predictive import Predictive
-from bayesnets.predictive.targets import labels_from_json, labels_to_json
 
 
 class BayesianClassifier(ClassifierMixin, BayesianEstimator):

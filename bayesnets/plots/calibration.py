@@ -8,10 +8,12 @@ from scipy import stats
 
 from bayesnets.analysis.inputs import by_name, for_classes, for_numbers
 from bayesnets.analysis.reliability import Binning, Kind, ece, reliability_table
-from bayesnets.analysis.uniformity import pit, shares_below
+from bayesnets.analysis.uniformity import shares_below, weighted_pit
+from bayesnets.decisions.abstention import tally
 from bayesnets.options import check_count
 from bayesnets.plots.canvas import CHANCE, GUIDE, add_legend, axes_or_new
 from bayesnets.predictive.targets import targets_of
+from bayesnets.predictive.terms import counted, effective_count, weight_of
 
 LEGEND_CLASSES = 10
 
@@ -44,6 +46,7 @@ def reliability_diagram(
     'ECE 0.460'
     """
     pred = for_classes(pred, "reliability_diagram")
+    pred = pred._replace(terms=targets_of(pred, y).terms, rescoring=None)  # found once
     table = reliability_table(pred, y, bins, kind=kind, binning=binning)
     ax = axes_or_new(ax)
     ax.plot([0, 1], [0, 1], label="calibrated", **GUIDE)
@@ -84,14 +87,15 @@ def calibration_curve(preds: Any, y: Any, *, seed: int | None = 0, ax: Axes | No
     >>> calibration_curve(Predictive.from_gaussian([0.0, 0.0], 1.0), [-1.0, 1.0]).get_xlabel()
     'Level of the predicted quantile'
     """
-    curves = {}
+    curves, sizes = {}, []
     for name, pred in by_name(preds).items():
-        values = pit(for_numbers(pred, "calibration_curve"), y, seed=seed)
-        levels, shares = shares_below(values, 99)
-        for output, share in enumerate(shares):
-            curves[f"{name}, output {output}" if len(shares) > 1 else str(name)] = share
+        values, weight = weighted_pit(for_numbers(pred, "calibration_curve"), y, seed)
+        levels, shares = shares_below(values, weight, 99)
+        for output in np.flatnonzero(counted(weight).any(0)):
+            curves[f"{name}, output {output}" if len(shares) > 1 else str(name)] = shares[output]
+            sizes.append(effective_count(weight.reshape(len(weight), -1)[:, output]))
     ax = axes_or_new(ax)
-    band = np.array(stats.binom.interval(0.95, len(values), levels)) / len(values)
+    band = np.array(stats.binom.interval(0.95, min(sizes), levels)) / min(sizes)
     ax.fill_between(levels, band[0], band[1], label="95% by chance", **CHANCE)
     ax.plot([0, 1], [0, 1], label="calibrated", **GUIDE)
     for label, share in curves.items():
@@ -123,11 +127,15 @@ def pit_histogram(
     array([0., 2.])
     """
     bins = check_count(bins, "bins")
-    values = pit(for_numbers(pred, "pit_histogram"), y, seed=seed).ravel()
+    values, weight = weighted_pit(for_numbers(pred, "pit_histogram"), y, seed)
+    counts = counted(weight)
+    values, weight, size = values[counts], weight[counts], effective_count(weight)
     ax = axes_or_new(ax)
-    band = np.array(stats.binom.interval(0.95, len(values), 1 / bins)) * bins / len(values)
+    band = np.array(stats.binom.interval(0.95, size, 1 / bins)) * bins / size
     ax.axhspan(band[0], band[1], label="95% by chance", **CHANCE)
-    heights = ax.hist(values, bins, range=(0, 1), density=True, alpha=0.7, edgecolor="white")[0]
+    heights = ax.hist(
+        values, bins, range=(0, 1), weights=weight, density=True, alpha=0.7, edgecolor="white"
+    )[0]
     ax.axhline(1, label="calibrated", **GUIDE)
     ax.set(xlabel="Predictive cdf at the target (PIT)", ylabel="Density", xlim=(0, 1))
     ax.set_ylim(0, 1.2 * max(np.max(heights), band[1]))
@@ -164,12 +172,17 @@ def accuracy_vs_confidence(
     curves = {}
     for name, pred in named.items():
         probs = for_classes(pred, "accuracy_vs_confidence").probs
-        confidence = probs.max(-1).ravel()
-        right = np.sort(confidence[(probs.argmax(-1) == targets_of(pred, y)).ravel()])
+        targets = targets_of(pred, y)
+        counts = counted(targets.weight)
+        confidence, weight = probs.max(-1)[counts], targets.weight[counts]
+        right = weight * (probs.argmax(-1) == targets.values)[counts]
         if strangers:
-            confidence = np.append(confidence, strangers[name].probs.max(-1))
+            strange = weight_of(strangers[name].terms, strangers[name].shape)
+            confidence = np.append(confidence, strangers[name].probs.max(-1)[strange != 0])
+            weight = np.append(weight, strange[strange != 0])
+            right = np.pad(right, (0, len(weight) - len(right)))
         thresholds = np.linspace(0, confidence.max(), 200)
-        hits, kept = (len(c) - np.searchsorted(c, thresholds) for c in (right, np.sort(confidence)))
+        hits, kept = (tally(-confidence, amounts, -thresholds) for amounts in (right, weight))
         curves[str(name)] = thresholds, hits / kept
     ax = axes_or_new(ax)
     for label, curve in curves.items():
@@ -194,6 +207,7 @@ def _draw_bins(ax: Axes, table: Any) -> None:
         ax.bar_label(bars, [f"{n:,}" for n in count], fontsize="x-small", rotation=90, padding=2)
     else:
         bars.set_label(f"rows in the bin (tallest: {count.max():,})")
+    count = np.round(table.get("effective_count", table["count"]).values)
     hits = np.round(count * frequency)
     lower = np.nan_to_num(stats.beta.ppf(0.025, hits, count - hits + 1), nan=0)
     upper = np.nan_to_num(stats.beta.ppf(0.975, hits + 1, count - hits), nan=1)

@@ -8,15 +8,22 @@ import torch
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    """Convert a list, tensor, frame or series, copying only where needed."""
+    """Convert a list, tensor, frame or series, copying only where needed.
+
+    Half precision becomes single: NumPy lacks one kind, and pandas and netCDF the other.
+    """
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+        is_narrow = values.is_floating_point() and values.element_size() < 4
+        return (values.float() if is_narrow else values).numpy()
     if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
         return np.stack([to_numpy(item) for item in values])
     if np.ma.is_masked(values):
         raise ValueError("The array has masked (missing) entries. Drop or fill them first.")
-    return np.asarray(values)
+    array = np.asarray(values)
+    if array.dtype == np.float16:
+        return np.broadcast_to(compact(array).astype(np.float32), array.shape)
+    return array
 
 
 def to_floats(values: Any, name: str) -> np.ndarray:

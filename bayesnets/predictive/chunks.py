@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
+from bayesnets.predictive.data import PredictiveData
 from bayesnets.predictive.families import Parameters
-
-if TYPE_CHECKING:
-    from bayesnets.predictive.predictive import Predictive
 
 CHUNK = 2**18  # numbers per parameter that are worked on at once; they fit in the cache
 
 
 def chunks(
-    pred: "Predictive", draws: np.ndarray | None = None
+    pred: PredictiveData, draws: np.ndarray | None = None
 ) -> Iterator[tuple[slice, Parameters]]:
     """Yield runs of rows with float64 copies of their parameters, for all or chosen draws."""
     width = max(math.prod(value.shape[2:]) for value in pred.arrays.values())
@@ -26,15 +24,15 @@ def chunks(
         yield rows, {name: _widen(value[chosen, rows]) for name, value in pred.arrays.items()}
 
 
-def first_chunk(pred: "Predictive") -> Parameters:
+def first_chunk(pred: PredictiveData) -> Parameters:
     """Give the parameters of a few rows, for a question that any of them can answer."""
     return next(chunks(pred))[1]
 
 
 def map_rows(
-    pred: "Predictive",
+    pred: PredictiveData,
     function: Callable[..., np.ndarray],
-    *columns: np.ndarray,
+    *columns: Any,
     axis: int = 0,
     draws: np.ndarray | None = None,
 ) -> np.ndarray:

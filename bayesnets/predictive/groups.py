@@ -1,30 +1,31 @@
 """A predictive as ArviZ groups, and back.
 
-Beside the standard groups, a predictive stores its family and per-draw parameters in
+Beside the standard groups, a predictive stores its family, per-draw parameters and terms in
 `predictions_parameters` (new rows) or `posterior_predictive_parameters` (training rows).
 """
 
 import json
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from bayesnets.io.arviz_bridge import arviz, groups_of
-from bayesnets.predictive import conversion, families
+from bayesnets.predictive import conversion, families, targets
 from bayesnets.predictive.chunks import map_rows
+from bayesnets.predictive.data import PredictiveData
 from bayesnets.predictive.families.base import output_dims
-from bayesnets.predictive.targets import labels_from_json, labels_to_json, targets_of
-
-if TYPE_CHECKING:
-    from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.labels import labels_from_json, labels_to_json
+from bayesnets.predictive.terms import Rescoring
 
 NEW_ROWS, TRAINING_ROWS = "predictions", "posterior_predictive"
 
+Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
+"""By name, the dimensions that follow `(chain, draw)`, and an array with the draws first."""
+
 
 def predictive_groups(
-    pred: "Predictive",
+    pred: PredictiveData,
     y: Any = None,
     *,
     name: str = "y",
@@ -40,27 +41,51 @@ def predictive_groups(
     y
         Targets, for `observed_data` and `log_likelihood`. Classes are stored as codes.
     name
-        What to call the target.
+        The observed site's name, as the model spells it. An axis of that name is renamed.
     log_likelihood
         Whether to include that group. A predictive made from samples has none.
     seed
         For the simulated targets, one per draw, which never depend on `y`.
     """
-    observed = None if y is None else targets_of(pred, y)
-    group = TRAINING_ROWS if pred.training else NEW_ROWS
-    dims = ("obs", *output_dims(len(pred.shape) - 1))
-    rng = np.random.default_rng(seed)
+    name, dims = escaped(name), ("obs", *output_dims(len(pred.shape) - 1))
+    observed = None if y is None else targets.targets_of(pred, y)
+    given = None if y is None else targets.as_numbers(targets.shaped(y, pred.shape), pred.labels)
+    variables, header = _parameters(pred, observed, given)
+    # A variable that shared a dimension's name would be taken for its coordinate.
+    taken, renamed = {name, *variables}, {}
+    for dim in {*dims, *(dim for own, _ in variables.values() for dim in own)}:
+        renamed[dim] = dim
+        while renamed[dim] in taken:
+            renamed[dim] += "_dim"
+
+    def dataset(table: Variables) -> xr.Dataset:
+        table = {key: (tuple(renamed[dim] for dim in own), a) for key, (own, a) in table.items()}
+        return _by_chain(table, pred.chains)
+
+    group, rng = TRAINING_ROWS if pred.training else NEW_ROWS, np.random.default_rng(seed)
     simulated = map_rows(pred, lambda p: pred.family.sample(p, rng), axis=1)
+    attributes = {"bayesnets": json.dumps(header | {"rows": renamed["obs"]})}
     groups = {
-        group: _by_chain({name: (dims, simulated)}, pred.chains),
-        f"{group}_parameters": _parameter_group(pred),
+        group: dataset({name: (dims, simulated)}),
+        f"{group}_parameters": dataset(variables).assign_attrs(attributes),
     }
-    if observed is not None:
-        groups["observed_data"] = _indexed(xr.Dataset({name: (dims, observed)}))
+    if observed is not None and given is not None:
+        weight, values = observed.weight, observed.values
+        values = values if weight.all() else np.where(weight != 0, values, given)
+        groups["observed_data"] = _indexed(xr.Dataset({name: ([renamed[d] for d in dims], values)}))
         if log_likelihood and not isinstance(pred.family, families.Samples):
-            pointwise = map_rows(pred, pred.family.log_prob, observed, axis=1)
-            groups["log_likelihood"] = _by_chain({name: (("obs",), pointwise)}, pred.chains)
+            pointwise = targets.log_likelihood(pred, observed)
+            groups["log_likelihood"] = dataset({name: (("obs",), pointwise)})
     return groups
+
+
+def escaped(name: str) -> str:
+    """Give a site's name in ArviZ, which `urllib.parse.unquote` turns back.
+
+    netCDF forbids a slash in a name, and ArviZ has taken two names for its axes.
+    """
+    name = name.replace("%", "%25").replace("/", "%2F")
+    return f"%{ord(name[0]):02X}{name[1:]}" if name in ("chain", "draw") else name
 
 
 def predictive_arguments(idata: Any) -> dict[str, Any]:
@@ -80,11 +105,10 @@ def predictive_arguments(idata: Any) -> dict[str, Any]:
     )
 
 
-def diagnostics(pred: "Predictive") -> xr.Dataset:
-    """Give ArviZ's effective sample sizes and R-hat of what each draw predicts."""
+def diagnostics(pred: PredictiveData, values: np.ndarray) -> xr.Dataset:
+    """Give ArviZ's effective sample sizes and R-hat of the `values` that each draw predicts."""
     az = arviz()
     dims = ("obs", *output_dims(len(pred.shape) - 1), *("class",) * pred.is_classification)
-    values = pred.draw_probs if pred.is_classification else pred.draw_means
     draws = _by_chain({"prediction": (dims, values)}, pred.chains)
     found = {
         "ess_bulk": az.ess(draws, method="bulk"),
@@ -96,36 +120,53 @@ def diagnostics(pred: "Predictive") -> xr.Dataset:
     return table if pred.labels is None else table.assign_coords({"class": pred.labels})
 
 
-def _parameter_group(pred: "Predictive") -> xr.Dataset:
-    variables = {
-        name: (("obs", *pred.family.dims(name, pred.arrays)), value)
-        for name, value in pred.arrays.items()
-    }
+def _parameters(
+    pred: PredictiveData, observed: targets.Targets | None, given: np.ndarray | None
+) -> tuple[Variables, dict[str, Any]]:
+    """Give all that restores a predictive, and a header that says which variable is what."""
+    variables: Variables = {}
     header: dict[str, Any] = {
         "family": pred.family.to_dict(),
         "labels": labels_to_json(pred.labels),
-        "parameters": {name: name for name in pred.arrays},
     }
-    for kind, sites, rows in [
-        ("sites", pred._row_sites, ("obs",)),
-        ("global_sites", pred._global_sites, ()),
-    ]:
-        header[kind] = {}
-        for site, value in sites.items():
-            # netCDF forbids "/" in a name; the header keeps the true one.
-            key = "site." + site.replace("%", "%25").replace("/", "%2F")
-            own = tuple(f"{key}_dim_{axis}" for axis in range(value.ndim - 1 - len(rows)))
-            variables[key], header[kind][site] = (rows + own, value), key
-    return _by_chain(variables, pred.chains).assign_attrs(bayesnets=json.dumps(header))
+    target_dims = ("obs", *output_dims(len(pred.shape) - 1))
+    tables = {
+        "parameters": ("", pred.arrays),
+        "sites": ("site.", pred.row_sites),
+        "global_sites": ("site.", pred.global_sites),
+        "terms": ("term.", pred.terms),
+    }
+    if pred.rescoring:  # its function cannot be stored, but its answer for these targets can
+        answer = {}
+        if observed is not None and given is not None:
+            answer = {**observed.terms, "y": np.broadcast_to(given, (pred.draws, *pred.shape))}
+        tables["rescoring"] = ("rescoring.", answer)
+    for kind, (prefix, table) in tables.items():
+        header[kind] = {name: escaped(prefix + name) for name in table}
+        for name, key in header[kind].items():
+            axes = table[name].ndim - 1
+            if kind == "parameters":
+                dims = ("obs", *pred.family.dims(name, pred.arrays))
+            elif kind in ("terms", "rescoring"):
+                dims = target_dims[:axes]
+            else:
+                rows = ("obs",) * (kind == "sites")
+                dims = rows + tuple(f"{key}_dim_{axis}" for axis in range(axes - len(rows)))
+            variables[key] = dims, table[name]
+    return variables, header
 
 
 def _read_parameters(group: xr.Dataset) -> dict[str, Any]:
     header = json.loads(group.attrs["bayesnets"])
-    group = _with_dims(group, "obs", "draw", "chain")
-    tables = {
+    group = _with_dims(group, header.get("rows", "obs"), "draw", "chain")
+    tables: dict[str, Any] = {
         kind: {name: _pooled(group[key]) for name, key in header[kind].items()}
-        for kind in ("parameters", "sites", "global_sites")
+        for kind in ("parameters", "sites", "global_sites", "terms", "rescoring")
+        if kind in header
     }
+    if (answer := tables.get("rescoring")) is not None:
+        y = answer.pop("y")[0] if answer else None
+        tables["rescoring"] = Rescoring.stored(answer, y)
     return tables | {
         "family": families.from_dict(header["family"]),
         "labels": labels_from_json(header["labels"]),
@@ -151,7 +192,7 @@ def _with_dims(group: xr.Dataset, *dims: str) -> xr.Dataset:
     return group
 
 
-def _by_chain(variables: Mapping[str, tuple[tuple, np.ndarray]], chains: int) -> xr.Dataset:
+def _by_chain(variables: Variables, chains: int) -> xr.Dataset:
     split = {
         name: (("chain", "draw", *dims), a.reshape(chains, len(a) // chains, *a.shape[1:]))
         for name, (dims, a) in variables.items()

@@ -1,7 +1,6 @@
 """What a model predicts for some rows: one likelihood per posterior draw."""
 
 import math
-from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,14 +12,13 @@ from bayesnets.io.arviz_bridge import assemble
 from bayesnets.options import check_count, check_level
 from bayesnets.predictive import arrays, conversion, groups, targets
 from bayesnets.predictive.chunks import chunks, map_rows
-from bayesnets.predictive.families import ClassFamily, Family, Parameters
+from bayesnets.predictive.data import PredictiveData
 from bayesnets.predictive.families.base import mixture_moments
 from bayesnets.predictive.requirements import require_draws, require_likelihoods, require_regression
 from bayesnets.predictive.targets import targets_of
-from bayesnets.predictive.terms import Rescoring, Terms
 
 
-class Predictive:
+class Predictive(PredictiveData):
     """The predictive distribution of some rows: an equal mixture over posterior draws.
 
     Get one from `Posterior.predict`, or from the `from_*` constructors for any other model.
@@ -50,38 +48,6 @@ class Predictive:
     >>> [bound.round(2) for bound in pred.interval(0.9)]
     [array([-1.28,  8.36]), array([ 3.28, 11.64])]
     """
-
-    def __init__(
-        self,
-        family: Family,
-        parameters: Parameters,
-        *,
-        chains: int = 1,
-        labels: Any = None,
-        training: bool = False,
-        sites: Mapping[str, np.ndarray] | None = None,
-        global_sites: Mapping[str, np.ndarray] | None = None,
-        terms: Terms | None = None,
-        rescoring: Rescoring | None = None,
-    ):
-        self._terms, self._rescoring = dict(terms or {}), rescoring
-        self.family = family
-        self.arrays = {name: np.asarray(value) for name, value in parameters.items()}
-        self._row_sites = {name: np.asarray(value) for name, value in (sites or {}).items()}
-        self._global_sites = {key: np.asarray(value) for key, value in (global_sites or {}).items()}
-        self.chains = check_count(chains, "chains")
-        self.training = bool(training)
-        shapes = {name: a.shape for name, a in [*self.arrays.items(), *self._row_sites.items()]}
-        leading = {shape[:2] for shape in shapes.values()}
-        if len(leading) != 1 or len(min(leading)) != 2 or not min(leading)[0]:
-            raise ValueError(f"All arrays must start with the same (draw, obs); got {shapes}.")
-        self.draws, self._rows = leading.pop()
-        if self.draws % self.chains:
-            raise ValueError(f"{self.draws} draws cannot be split into {chains} equal chains.")
-        for name, value in self.arrays.items():
-            if value.size and np.isnan(arrays.compact(value).min()):
-                raise ValueError(f"The predicted {name!r} contains NaN.")
-        self.labels = None if labels is None else targets.checked_labels(labels, self.classes)
 
     @classmethod
     def from_gaussian(cls, loc: Any, scale: Any) -> "Predictive":
@@ -117,47 +83,9 @@ class Predictive:
         """
         return cls(**groups.predictive_arguments(idata))
 
-    @classmethod
-    def concatenate(cls, parts: Sequence["Predictive"]) -> "Predictive":
-        """Join predictives over rows. Draw i must be the same function in each part."""
-        if not len(parts):
-            raise ValueError("There are no predictives to concatenate.")
-        first = parts[0]
-        for part in parts:
-            for what, value in part._layout().items():
-                if value != first._layout()[what]:
-                    raise ValueError(
-                        f"Predictives must agree in {what}: {first._layout()[what]} and {value}."
-                    )
-        return first._replace(
-            parameters={k: arrays.join_rows([p.arrays[k] for p in parts]) for k in first.arrays},
-            sites={k: arrays.join_rows([p._row_sites[k] for p in parts]) for k in first._row_sites},
-            training=any(part.training for part in parts),
-        )
-
-    def __len__(self) -> int:
-        return self._rows
-
     def __repr__(self) -> str:
         rows = f"{len(self)} {'training ' * self.training}rows"
         return f"Predictive({self.family.name}, {self.draws} draws, {rows})"
-
-    def __getitem__(self, rows: Any) -> "Predictive":
-        """Select rows by position, slice or mask."""
-        if isinstance(rows, tuple):
-            raise IndexError("A Predictive takes one index, over rows.")
-        if isinstance(rows, slice):
-            count = len(range(len(self))[rows])
-        else:
-            rows = np.atleast_1d(arrays.to_numpy(rows))
-            if rows.ndim > 1:
-                raise IndexError(f"The row index must have one axis; got shape {rows.shape}.")
-            rows = rows if rows.size else rows.astype(int)
-            count = len(np.broadcast_to(False, len(self))[rows])
-        return self._replace(
-            parameters={k: arrays.take_rows(v, rows, count) for k, v in self.arrays.items()},
-            sites={k: arrays.take_rows(v, rows, count) for k, v in self._row_sites.items()},
-        )
 
     @property
     def parameters(self) -> xr.Dataset:
@@ -174,22 +102,7 @@ class Predictive:
     @property
     def sites(self) -> dict[str, np.ndarray]:
         """The deterministic sites that were asked for, draws first."""
-        return self._row_sites | self._global_sites
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the targets: `(obs,)` or `(obs, output)`."""
-        return (len(self), *self.family.target_shape(self.arrays))
-
-    @property
-    def is_classification(self) -> bool:
-        """Whether targets are classes."""
-        return isinstance(self.family, ClassFamily)
-
-    @property
-    def classes(self) -> int:
-        """The number of classes."""
-        return self._class_family("classes").classes(self.arrays)
+        return self.row_sites | self.global_sites
 
     @property
     def mean(self) -> np.ndarray:
@@ -249,18 +162,19 @@ class Predictive:
 
     def log_prob(self, y: Any) -> np.ndarray:
         """Give the mixture's log density of each row's target, `(obs,)`."""
-        return map_rows(
-            self, lambda p, y: special.logsumexp(self.family.log_prob(p, y), 0), targets_of(self, y)
-        ) - math.log(self.draws)
+        return targets.mixture_log_prob(self, targets_of(self, y))
 
     def log_likelihood(self, y: Any) -> np.ndarray:
-        """Give each draw's log density of each row's target, `(draw, obs)`."""
-        return map_rows(self, self.family.log_prob, targets_of(self, y), axis=1)
+        """Give each draw's log density of each row's target, `(draw, obs)`.
+
+        As in the fit, the model's masks, scales and factors apply, so a masked row has 0.
+        """
+        return targets.log_likelihood(self, targets_of(self, y))
 
     def joint_log_prob(self, y: Any) -> float:
         """Give the log density of all targets together: one draw must explain every row."""
-        y = targets_of(self, y)
-        totals = sum(self.family.log_prob(p, y[rows]).sum(1) for rows, p in chunks(self))
+        observed = targets_of(self, y)
+        totals = sum(observed[rows].by_row(self.family, p).sum(1) for rows, p in chunks(self))
         return float(special.logsumexp(totals) - math.log(self.draws))
 
     def sample(self, n: int = 1, seed: int | np.random.Generator | None = None) -> np.ndarray:
@@ -288,7 +202,8 @@ class Predictive:
         small = {name: arrays.compact(value) for name, value in self.arrays.items()}
         moved = self.family.rescale(small, shift, scale)
         return self._replace(
-            parameters={k: np.broadcast_to(moved[k], v.shape) for k, v in self.arrays.items()}
+            parameters={k: np.broadcast_to(moved[k], v.shape) for k, v in self.arrays.items()},
+            rescoring=self.rescoring and self.rescoring.rescaled(shift, scale),
         )
 
     def diagnostics(self) -> xr.Dataset:
@@ -298,7 +213,9 @@ class Predictive:
         when the draws come from several Markov chains.
         """
         require_draws(self, "A convergence diagnostic")
-        return groups.diagnostics(self)
+        return groups.diagnostics(
+            self, self.draw_probs if self.is_classification else self.draw_means
+        )
 
     def to_arviz(self, y: Any = None) -> Any:
         """Give an ArviZ object, from which `from_arviz` and all analysis can recover this one.
@@ -306,37 +223,6 @@ class Predictive:
         With `y`, it also holds `observed_data` and the pointwise `log_likelihood`.
         """
         return assemble(groups.predictive_groups(self, y))
-
-    def _replace(self, **changes: Any) -> "Predictive":
-        """Give a copy with some of the constructor's arguments changed."""
-        arguments: dict[str, Any] = {
-            "family": self.family,
-            "parameters": self.arrays,
-            "chains": self.chains,
-            "labels": self.labels,
-            "training": self.training,
-            "sites": self._row_sites,
-            "global_sites": self._global_sites,
-        }
-        return type(self)(**(arguments | changes))
-
-    def _class_family(self, what: str) -> ClassFamily:
-        if not isinstance(self.family, ClassFamily):
-            raise ValueError(
-                f"Only a classification predictive has {what}, but this one is for regression "
-                f"({self.family.name})."
-            )
-        return self.family
-
-    def _layout(self) -> dict[str, Any]:
-        return {
-            "family": self.family,
-            "draws": self.draws,
-            "chains": self.chains,
-            "labels": None if self.labels is None else self.labels.tolist(),
-            "shapes": {name: value.shape[2:] for name, value in self.arrays.items()},
-            "sites": {name: value.shape[2:] for name, value in self._row_sites.items()},
-        }
 
     @cached_property
     def _moments(self) -> np.ndarray:

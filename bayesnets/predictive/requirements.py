@@ -1,14 +1,10 @@
 """Refuse a question that a predictive cannot answer, and say what could."""
 
-from typing import TYPE_CHECKING
-
+from bayesnets.predictive.data import PredictiveData
 from bayesnets.predictive.families import Samples
 
-if TYPE_CHECKING:
-    from bayesnets.predictive.predictive import Predictive
 
-
-def require_regression(pred: "Predictive", what: str) -> None:
+def require_regression(pred: PredictiveData, what: str) -> None:
     """Refuse classes."""
     if pred.is_classification:
         raise ValueError(
@@ -17,7 +13,7 @@ def require_regression(pred: "Predictive", what: str) -> None:
         )
 
 
-def require_likelihoods(pred: "Predictive", what: str) -> None:
+def require_likelihoods(pred: PredictiveData, what: str) -> None:
     """Refuse bare samples."""
     if isinstance(pred.family, Samples):
         raise ValueError(
@@ -26,7 +22,7 @@ def require_likelihoods(pred: "Predictive", what: str) -> None:
         )
 
 
-def require_draws(pred: "Predictive", what: str) -> None:
+def require_draws(pred: PredictiveData, what: str) -> None:
     """Refuse a predictive that cannot tell the model's doubt from the noise."""
     require_likelihoods(pred, "separate epistemic part")
     if pred.draws == 1:

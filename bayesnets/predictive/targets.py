@@ -1,26 +1,123 @@
-"""Check targets against a predictive, and turn class labels into codes."""
+"""Targets, checked against a predictive, and how much each of them counts.
 
-from typing import TYPE_CHECKING, Any
+Whatever scores targets begins with `targets_of`, and so sees the terms that the fit saw.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
+from scipy import special
 
-from bayesnets.predictive.arrays import to_finite, to_numpy
-from bayesnets.predictive.families import CountFamily
+from bayesnets.model.observation import Observation
+from bayesnets.predictive.arrays import take_rows, to_finite, to_numpy
+from bayesnets.predictive.chunks import map_rows
+from bayesnets.predictive.data import PredictiveData
+from bayesnets.predictive.families import CountFamily, Family, Parameters
+from bayesnets.predictive.families.base import as_tensors
+from bayesnets.predictive.labels import encode
+from bayesnets.predictive.terms import Terms, checked_terms, row_weight, weight_of
 
-if TYPE_CHECKING:
-    from bayesnets.predictive.predictive import Predictive
+
+@dataclass(frozen=True)
+class Targets:
+    """Checked targets, with the terms that hold for them.
+
+    Attributes
+    ----------
+    values
+        Float64 numbers or integer class codes, `(obs, ...)`. Those that do not count are 0.
+    terms
+        The model's masks, scales and factors.
+    """
+
+    values: np.ndarray
+    terms: Terms
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Targets":
+        values = self.values[rows]
+        return Targets(values, {k: take_rows(v, rows, len(values)) for k, v in self.terms.items()})
+
+    @property
+    def weight(self) -> np.ndarray:
+        """What each of the `values` weighs in an average."""
+        return weight_of(self.terms, self.values.shape)
+
+    @property
+    def masked(self) -> np.ndarray:
+        """The values as floats, with NaN for those that do not count."""
+        return np.where(self.weight != 0, self.values, np.nan)
+
+    @property
+    def has_likelihood(self) -> np.ndarray:
+        """Which rows have any term, `(obs,)`. A censored row has only its factor."""
+        rows = row_weight(self.weight) != 0
+        return rows | self.terms["factors"].any(0) if "factors" in self.terms else rows
+
+    def by_row(self, family: Family, p: Parameters) -> np.ndarray:
+        """Give the log-likelihoods under the parameters of the same rows, `(draw, obs)`."""
+        tensors = as_tensors({"value": self.values, **self.terms})
+        return Observation(_Elements(family, p), **tensors).by_row(axis=1).numpy()
+
+    def log_prob(self, family: Family, p: Parameters) -> np.ndarray:
+        """Give those of the mixture over draws, `(obs,)`."""
+        by_draw = self.by_row(family, p)
+        return special.logsumexp(by_draw, 0) - math.log(len(by_draw))
 
 
-def targets_of(pred: "Predictive", y: Any) -> np.ndarray:
-    """Check targets, and give them as float64 numbers or as integer class codes."""
-    y = shaped(y, pred.shape)
+class _Elements(NamedTuple):
+    """A family with its parameters, as an `Observation` wants it."""
+
+    family: Family
+    p: Parameters
+
+    def log_prob(self, y: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self.family.log_prob(self.p, y.numpy()))
+
+
+def targets_of(pred: PredictiveData, y: Any) -> Targets:
+    """Find which targets count, and check those. The others may be anything."""
+    y, terms = shaped(y, pred.shape), pred.terms
+    if pred.rescoring:
+        inputs, function = pred.rescoring
+        found = function(inputs, as_numbers(y, pred.labels))
+        terms = checked_terms(found, pred.family.elements(pred.arrays))
+    counts = weight_of(terms, pred.shape) != 0
     if pred.is_classification:
-        return encode(y, np.arange(pred.classes) if pred.labels is None else pred.labels)
-    y = to_finite(y, "y").astype(np.float64)
+        labels = np.arange(pred.classes) if pred.labels is None else pred.labels
+        return Targets(encode(y, labels, counts), terms)
+    y = to_finite(np.where(counts, y, np.zeros((), y.dtype)), "y").astype(np.float64)
     if isinstance(pred.family, CountFamily) and (wrong := (y < 0) | (y % 1 != 0)).any():
         raise ValueError(f"y must hold counts 0, 1, 2, ..., but contains {y[wrong][0]}.")
-    return y
+    return Targets(y, terms)
+
+
+def log_likelihood(pred: PredictiveData, targets: Targets) -> np.ndarray:
+    """Give each draw's log-likelihood of each row, `(draw, obs)`."""
+    return map_rows(pred, lambda p, some: some.by_row(pred.family, p), targets, axis=1)
+
+
+def mixture_log_prob(pred: PredictiveData, targets: Targets) -> np.ndarray:
+    """Give the logarithm of each row's likelihood, averaged over draws: `(obs,)`."""
+    return map_rows(pred, lambda p, some: some.log_prob(pred.family, p), targets)
+
+
+def as_numbers(y: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+    """Give unchecked targets as a model sees them, with labels as their codes.
+
+    Other numbers stay as they are. Anything else is -1 among labels, and NaN otherwise.
+    """
+    numbers = y
+    if y.dtype.kind not in "biuf":
+        numbers = pd.to_numeric(y.ravel().astype(object), errors="coerce").reshape(y.shape)
+    if labels is None:
+        return numbers
+    known = pd.Series(y.ravel()).isin(labels).to_numpy().reshape(y.shape)
+    others = numbers if y.dtype.kind in "if" else -1
+    return np.where(known, encode(y, labels, known), others)
 
 
 def shaped(y: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -40,46 +137,3 @@ def shaped(y: Any, shape: tuple[int, ...]) -> np.ndarray:
             "Pass one target per row; for classes, the label and not a one-hot row."
         )
     return array
-
-
-def checked_labels(labels: Any, classes: int) -> np.ndarray:
-    """Give one distinct label per class as an array."""
-    array = to_numpy(labels).copy()
-    if array.shape != (classes,) or len(set(array.tolist())) != classes or pd.isna(array).any():
-        raise ValueError(f"labels must be {classes} distinct values; got {array.tolist()}.")
-    return array
-
-
-def encode(y: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Give each label's position in `labels`."""
-    codes, seen = pd.factorize(y.ravel())
-    if (codes < 0).any():
-        raise ValueError(f"y contains NaN or missing labels (first at index {codes.argmin()}).")
-    position = {label: code for code, label in enumerate(labels.tolist())}
-    unknown = [label for label in seen.tolist() if label not in position]
-    if unknown:
-        raise ValueError(
-            f"y contains the unknown label{'s' * (len(unknown) > 1)} {_listed(unknown)}; "
-            f"the predictive's classes are {_listed(labels.tolist())}."
-        )
-    return np.array([position[label] for label in seen.tolist()])[codes].reshape(y.shape)
-
-
-def labels_to_json(labels: np.ndarray | None) -> dict[str, Any] | None:
-    """Describe labels in JSON's types."""
-    if labels is None:
-        return None
-    values = labels.astype(str) if labels.dtype.kind in "mMS" else labels
-    plain = [v.item() if isinstance(v, np.generic) else v for v in values.tolist()]
-    if not all(isinstance(value, str | int | float) for value in plain):
-        raise ValueError(f"Only text, numbers and booleans can be stored as labels: {plain[:5]}.")
-    return {"values": plain, "dtype": labels.dtype.str}
-
-
-def labels_from_json(description: dict[str, Any] | None) -> np.ndarray | None:
-    """Invert `labels_to_json`."""
-    return None if description is None else np.array(description["values"], description["dtype"])
-
-
-def _listed(values: list) -> str:
-    return ", ".join(map(repr, values[:10])) + ", ..." * (len(values) > 10)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import xarray as xr
-from scipy import signal, stats
+from scipy import signal, special, stats
 
 from bayesnets import analysis
 from bayesnets.analysis.inputs import as_predictive, held_out
@@ -90,3 +90,31 @@ def test_diagnostics_see_stuck_and_sticky_chains():
     assert set(pred.diagnostics()) == {"ess_bulk", "ess_tail"}
     classes = Predictive.from_logits(loc[:, None], labels=list("abc"))._replace(chains=2)
     assert classes.diagnostics().r_hat.sel({"class": "b"}) > 1.2
+
+
+@pytest.mark.parametrize(
+    ("site", "stored"),
+    [(name, name) for name in ("obs", "output", "class", "logits", "obs_dim", "log_likelihood")]
+    + [("chain", "%63hain"), ("draw", "%64raw"), ("net/y%", "net%2Fy%25")],
+)
+def test_a_site_may_have_any_name(site, stored, tmp_path):
+    logits, y = 0.1 * normal(200, 5, 2, 3), np.arange(10).reshape(5, 2) % 3
+    sites = dict.fromkeys([site, f"{site}_dim_0"], logits[..., 0])
+    pred = Predictive.from_logits(logits)._replace(sites=sites, chains=2, training=True)
+    groups = predictive_groups(pred, y, name=site)
+    for group in ("posterior_predictive", "observed_data", "log_likelihood"):
+        assert list(groups[group].data_vars) == [stored]
+    groups["posterior"] = xr.Dataset({"w": (("chain", "draw"), normal(2, 100))})
+    xr.DataTree.from_dict(groups).to_netcdf(tmp_path / "named.nc", engine="h5netcdf")
+    idata = assemble(groups)
+    by_draw = np.take_along_axis(special.log_softmax(logits, -1), y[None, ..., None], -1).sum(
+        (2, 3)
+    )
+    harmonic = -special.logsumexp(-by_draw, 0, b=1 / 200).sum()
+    found = arviz().loo(idata)
+    assert (found.elpd if hasattr(found, "elpd") else found.elpd_loo) == pytest.approx(
+        harmonic, 1e-3
+    )
+    restored = Predictive.from_arviz(idata)
+    np.testing.assert_allclose(restored.log_likelihood(y), by_draw)
+    np.testing.assert_equal(restored.sites, sites)

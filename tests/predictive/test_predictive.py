@@ -115,7 +115,7 @@ def test_targets_may_be_kept_in_any_way(keep):
 @pytest.mark.parametrize("labels", [["b", "a"], [True, False], [7, 3]])
 def test_labels_stand_for_classes(labels):
     pred = Predictive.from_probs([[1.0, 0.0], [0.0, 1.0]], labels=labels)
-    assert targets_of(pred, pd.Categorical(labels[::-1])).tolist() == [1, 0]
+    assert targets_of(pred, pd.Categorical(labels[::-1])).values.tolist() == [1, 0]
     assert pred.sample()[0].tolist() == labels
     with pytest.raises(ValueError, match="unknown label 'z'"):
         targets_of(pred, np.array([labels[0], "z"], object))

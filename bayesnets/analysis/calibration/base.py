@@ -1,8 +1,10 @@
 """What all calibrators share: checks, saving and loading."""
 
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,14 +12,20 @@ import xarray as xr
 
 from bayesnets.analysis.inputs import for_classes, for_numbers, held_out
 from bayesnets.io import files
+from bayesnets.predictive.arrays import compact
 from bayesnets.predictive.predictive import Predictive
-from bayesnets.predictive.targets import targets_of
+from bayesnets.predictive.targets import Targets, targets_of
+from bayesnets.predictive.terms import Terms, counted, row_weight
 
 State = dict[str, np.ndarray]
 
 
 class Calibrator(ABC):
-    """A map between predictives. A subclass learns named arrays, and applies them."""
+    """A map between predictives. A subclass learns named arrays, and applies them.
+
+    The model's masks and scales weigh the fit, and pass to the result. Its factors do neither: they
+    were computed from the uncalibrated prediction, and nothing says how they would change.
+    """
 
     _kind: ClassVar[str]  # names the calibrator in its files, so it never changes
     _for_classes: ClassVar[bool]
@@ -32,7 +40,13 @@ class Calibrator(ABC):
     def fit(self, pred: Any, y: Any) -> Self:
         """Learn from predictions for held-out rows and their targets, and return self."""
         pred = self._accept(held_out(pred))
-        self._learned, self._layout = self._fit(pred, targets_of(pred, y)), _layout_of(pred)
+        targets = targets_of(pred, y)
+        _warn_of_factors(targets.terms)
+        rows = counted(row_weight(targets.weight))
+        targets = Targets(targets.values, _weight_alone(pred.draws, targets.terms))
+        if not rows.all():
+            pred, targets = pred[rows], targets[rows]
+        self._learned, self._layout = self._fit(pred, targets), _layout_of(pred)
         return self
 
     def transform(self, pred: Any) -> Predictive:
@@ -44,7 +58,11 @@ class Calibrator(ABC):
                     f"This {type(self).__name__} was fitted with {what} {self._layout[what]}, but "
                     f"the predictive has {value}."
                 )
-        return self._transform(pred, state)
+        _warn_of_factors(pred.terms)
+        calibrated = self._transform(pred, state)
+        carried = partial(_weight_alone, calibrated.draws)
+        rescoring = pred.rescoring and pred.rescoring.then(carried)
+        return calibrated._replace(terms=carried(pred.terms), rescoring=rescoring)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the fitted calibrator to one netCDF file, atomically."""
@@ -73,27 +91,48 @@ class Calibrator(ABC):
         return (for_classes if self._for_classes else for_numbers)(pred, type(self).__name__)
 
     @abstractmethod
-    def _fit(self, pred: Predictive, y: np.ndarray) -> State:
-        """Learn from checked predictions and targets."""
+    def _fit(self, pred: Predictive, targets: Targets) -> State:
+        """Learn from checked rows, each of which has a target that counts."""
 
     @abstractmethod
     def _transform(self, pred: Predictive, state: State) -> Predictive:
         """Apply what `_fit` learned."""
 
 
-def best_factor(loss: Callable[[float], float]) -> float:
-    """Minimise over factors from 10⁻⁴ to 10⁴.
+def best_factor(loss: Callable[[float], float], rough: float = 1.0) -> float:
+    """Minimise over factors within 10⁴ times of 1, or of a `rough` answer, or between the two.
 
     A mixture's likelihood can have several dips, so a coarse grid comes first. Of equally good
     factors, the one nearest to 1 wins.
     """
     from scipy.optimize import minimize_scalar
 
-    start = min(sorted(np.arange(-4, 4.5, 0.5), key=abs), key=lambda power: loss(10**power))
+    low, high = sorted([0, round(np.log10(rough))])
+    start = min(
+        sorted(np.arange(low - 4, high + 4.5, 0.5), key=abs), key=lambda power: loss(10**power)
+    )
     found = minimize_scalar(
         lambda power: loss(10**power), bounds=(start - 0.5, start + 0.5), options={"xatol": 1e-7}
     )
     return float(10 ** (found.x if found.fun < loss(10**start) else start))
+
+
+def _weight_alone(draws: int, terms: Terms) -> Terms:
+    """Drop the factors, and pool the weight if the draws were pooled."""
+    if "weight" not in terms:
+        return {}
+    weight = terms["weight"]
+    return {"weight": compact(weight).mean(0, np.float64, keepdims=True) if draws == 1 else weight}
+
+
+def _warn_of_factors(terms: Terms) -> None:
+    if "factors" in terms and terms["factors"].any():
+        warnings.warn(
+            "A calibrator cannot follow the model's pyro.factor terms, so they are left out of its "
+            "fit and of the calibrated log-likelihoods, as are rows that have nothing else, such "
+            "as censored ones. Compare with the original by a score other than nll.",
+            stacklevel=3,
+        )
 
 
 def _layout_of(pred: Predictive) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Calibrators for regression. Each output is calibrated by itself."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy import special
 
@@ -8,6 +10,7 @@ from bayesnets.predictive.arrays import compact
 from bayesnets.predictive.chunks import first_chunk, map_rows
 from bayesnets.predictive.families import LocationScale, Recalibrated
 from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.targets import Targets
 
 
 class ScaleRecalibration(Calibrator):
@@ -41,12 +44,14 @@ class ScaleRecalibration(Calibrator):
             )
         return pred
 
-    def _fit(self, pred: Predictive, y: np.ndarray) -> State:
-        factor = np.empty(y.shape[1:])
-        for output in np.ndindex(factor.shape):
-            one = {name: value[:, :, *output] for name, value in pred.arrays.items()}
-            factor[output] = _likeliest_stretch(Predictive(pred.family, one), y[:, *output])
-        return {"factor": factor}
+    def _fit(self, pred: Predictive, targets: Targets) -> State:
+        factors = []
+        for index, weight in _outputs(targets):
+            one = {name: value[:, *index] for name, value in pred.arrays.items()}
+            factors.append(
+                _likeliest_stretch(Predictive(pred.family, one), targets.values[index], weight)
+            )
+        return {"factor": np.reshape(factors, pred.shape[1:])}
 
     def _transform(self, pred: Predictive, state: State) -> Predictive:
         loc, factor = pred.arrays["loc"], state["factor"]
@@ -90,34 +95,62 @@ class QuantileRecalibration(Calibrator):
             raise ValueError("This predictive is already recalibrated. Pass the original one.")
         return pred
 
-    def _fit(self, pred: Predictive, y: np.ndarray) -> State:
-        n = len(y)
-        probits = map_rows(pred, pred.family.probit, y).reshape(n, -1)
-        if np.abs(probits).max() >= pred.family.probit_limit:
+    def _fit(self, pred: Predictive, targets: Targets) -> State:
+        probits = map_rows(pred, pred.family.probit, targets.values)
+        if np.abs(probits[targets.weight != 0]).max() >= pred.family.probit_limit:
             raise ValueError(
                 "Some targets lie so far out that the predictive's cdf rounds to 0 or 1. Widen it "
                 "first with ScaleRecalibration, or use SplitConformal."
             )
-        # The kth of n sorted values has an expected level of k / (n + 1).
-        after = special.ndtri(1 / (n + 1)) * np.linspace(1, -1, 2 * int(np.cbrt(n)) + 1)
-        before = np.quantile(probits, special.ndtr(after), axis=0, method="weibull").T
-        if not np.ptp(before, axis=1).all():
-            raise ValueError(
-                "QuantileRecalibration needs targets at several different quantiles of the "
-                "predictive. Give it more calibration rows."
-            )
-        # Tied targets would give knots with no room between them.
-        before += 1e-9 * np.ptp(before, axis=1, keepdims=True) * after
-        return {"before": before, "after": np.tile(after, (len(before), 1))}
+        knots = [_knots(probits[index], weight) for index, weight in _outputs(targets)]
+        # An output with fewer targets has fewer knots, and NaN in place of the rest.
+        padded = np.full((2, len(knots), max(some.shape[1] for some in knots)), np.nan)
+        for output, some in enumerate(knots):
+            padded[:, output, : some.shape[1]] = some
+        return {"before": padded[0], "after": padded[1]}
 
     def _transform(self, pred: Predictive, state: State) -> Predictive:
-        before, after = (tuple(map(tuple, state[name].tolist())) for name in ("before", "after"))
+        before, after = (
+            tuple(tuple(knots[~np.isnan(knots)].tolist()) for knots in state[name])
+            for name in ("before", "after")
+        )
         components = {name: np.moveaxis(value, 0, -1)[None] for name, value in pred.arrays.items()}
         family = Recalibrated(pred.family, before, after)
         return Predictive(family, components, training=pred.training)
 
 
-def _likeliest_stretch(pred: Predictive, y: np.ndarray) -> float:
+def _outputs(targets: Targets) -> Iterator[tuple[tuple, np.ndarray]]:
+    """Yield for each output the index of its targets that count, and their weights, of mean 1."""
+    weight = targets.weight
+    for output in np.ndindex(weight.shape[1:]):
+        (rows,) = weight[:, *output].nonzero()
+        if not len(rows):
+            raise ValueError(
+                f"The model masks output {', '.join(map(str, output))} in every row, so it cannot "
+                "be calibrated. Add rows in which it counts."
+            )
+        # A slice, where it serves, saves a copy of every parameter.
+        index = (slice(None) if len(rows) == len(weight) else rows, *output)
+        yield index, weight[index] / weight[index].mean()
+
+
+def _knots(probits: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Give stated levels and the observed ones, on the probit scale: `(2, knot)`."""
+    n, order = len(probits), np.argsort(probits)
+    # The kth of n sorted values has an expected level of k / (n + 1).
+    levels = (weight[order].cumsum() + (1 - weight[order]) / 2) / (n + 1)
+    after = special.ndtri(1 / (n + 1)) * np.linspace(1, -1, 2 * int(np.cbrt(n)) + 1)
+    before = np.interp(special.ndtr(after), levels, probits[order])
+    if not np.ptp(before):
+        raise ValueError(
+            "QuantileRecalibration needs targets at several different quantiles of the "
+            "predictive. Give it more calibration rows."
+        )
+    # Tied targets would give knots with no room between them.
+    return np.stack([before + 1e-9 * np.ptp(before) * after, after])
+
+
+def _likeliest_stretch(pred: Predictive, y: np.ndarray, weight: np.ndarray) -> float:
     centre = pred.arrays["loc"].mean(0, np.float64)
     if not (y != centre).any():
         raise ValueError("Every target equals its predicted mean, so there is no spread to fit.")
@@ -125,6 +158,8 @@ def _likeliest_stretch(pred: Predictive, y: np.ndarray) -> float:
     rough = np.mean(np.abs(y - centre)) / pred.arrays["scale"].mean(dtype=np.float64)
 
     def loss(factor: float) -> float:
-        return np.log(factor) - pred.log_prob(centre + (y - centre) / (rough * factor)).mean()
+        return np.log(factor) - np.mean(
+            weight * pred.log_prob(centre + (y - centre) / (rough * factor))
+        )
 
     return rough * best_factor(loss)

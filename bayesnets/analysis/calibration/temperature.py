@@ -3,12 +3,13 @@
 import warnings
 
 import numpy as np
-from scipy import special
 
 from bayesnets.analysis.calibration.base import Calibrator, State, best_factor
 from bayesnets.predictive.arrays import compact
 from bayesnets.predictive.chunks import map_rows
 from bayesnets.predictive.predictive import Predictive
+from bayesnets.predictive.targets import Targets
+from bayesnets.predictive.terms import row_weight
 
 
 class TemperatureScaling(Calibrator):
@@ -38,13 +39,19 @@ class TemperatureScaling(Calibrator):
         """The fitted temperature; above 1, the model was overconfident."""
         return float(self._state["temperature"])
 
-    def _fit(self, pred: Predictive, y: np.ndarray) -> State:
-        def log_probs(temperature: float) -> np.ndarray:
-            def of_chunk(p: State, y: np.ndarray) -> np.ndarray:
-                per_draw = pred.family.log_prob({"logits": p["logits"] / temperature}, y)
-                return special.logsumexp(per_draw, 0) - np.log(pred.draws)
+    def _fit(self, pred: Predictive, targets: Targets) -> State:
+        # A row's scale weighs its loss. Inside the mixture it would be a power of each draw's
+        # likelihood, and scaling all rows alike would change the temperature.
+        y, weight = targets.values, row_weight(targets.weight)
+        if "weight" in targets.terms:
+            within = targets.weight / weight.reshape(-1, *[1] * (y.ndim - 1))
+            targets = Targets(y, {"weight": within[None]})
 
-            return map_rows(pred, of_chunk, y)
+        def log_probs(temperature: float) -> np.ndarray:
+            def of_chunk(p: State, some: Targets) -> np.ndarray:
+                return some.log_prob(pred.family, {"logits": p["logits"] / temperature})
+
+            return map_rows(pred, of_chunk, targets)
 
         possible = np.isfinite(log_probs(1.0))
         if not possible.all():
@@ -57,15 +64,25 @@ class TemperatureScaling(Calibrator):
             warnings.warn(f"{message} These rows are left out.", stacklevel=3)
 
         def loss(temperature: float) -> float:
-            return -log_probs(temperature)[possible].mean()
+            return -np.average(log_probs(temperature)[possible], weights=weight[possible])
 
-        if (pred.probs.argmax(-1) != y)[possible].any():
-            return {"temperature": np.array(best_factor(loss))}
+        rough = _size_of_logits(pred)
+        if ((pred.probs.argmax(-1) != y) & (targets.weight != 0))[possible].any():
+            return {"temperature": np.array(best_factor(loss, rough))}
         vouched = np.log1p(1 / (possible.sum() + 1))
-        temperature = best_factor(lambda t: (loss(t) - vouched) ** 2) if loss(1) > vouched else 1.0
-        return {"temperature": np.array(temperature)}
+        if loss(1) <= vouched:
+            return {"temperature": np.array(1.0)}
+        return {"temperature": np.array(best_factor(lambda t: (loss(t) - vouched) ** 2, rough))}
 
     def _transform(self, pred: Predictive, state: State) -> Predictive:
         logits = pred.arrays["logits"]
         scaled = compact(logits) / state["temperature"]
         return pred._replace(parameters={"logits": np.broadcast_to(scaled, logits.shape)})
+
+
+def _size_of_logits(pred: Predictive) -> float:
+    """Give the typical gap between the likeliest class and another, in the first draw."""
+    gaps = pred.arrays["logits"][0].astype(np.float64)
+    gaps = np.abs(gaps - gaps.max(-1, keepdims=True) if pred.family.class_axes else gaps)
+    gaps = gaps[np.isfinite(gaps) & (gaps > 0)]
+    return float(np.median(gaps)) if gaps.size else 1.0

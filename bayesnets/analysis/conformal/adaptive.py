@@ -17,8 +17,9 @@ from os import PathLike
 from typing import Any, Self
 
 import numpy as np
+import xarray as xr
 
-from bayesnets.analysis.conformal.base import Conformal
+from bayesnets.analysis.conformal.base import Conformal, scored_rows
 from bayesnets.analysis.conformal.ranks import order_statistic, rank, warn_too_few, warn_unbounded
 from bayesnets.analysis.conformal.regions import Region, as_region, concatenate, covers
 from bayesnets.analysis.conformal.scores import NestedIntervals, NestedSets
@@ -54,6 +55,7 @@ class AdaptiveConformal(Conformal):
     ----------
     scores_ : ndarray of shape (row, column)
         The window, oldest first, with a column for each output that is covered on its own.
+        NaN stands for an output that the model masks.
 
     Examples
     --------
@@ -95,12 +97,14 @@ class AdaptiveConformal(Conformal):
 
     def fit(self, pred: Any, y: Any) -> Self:
         """Start afresh from held-out rows, oldest first."""
-        scores, _, self._layout = self._calibration(held_out(pred), y)
+        scores, _, layout = self._calibration(held_out(pred), y)
+        scores, self._layout = scores[scored_rows(scores)], layout
         self._window = self._options["window"] or max(len(scores), _SHORTEST_WINDOW)
         self.scores_ = scores[-self._window :]
         self._shift, self._outcomes = np.zeros(scores.shape[1]), 0
-        if rank(len(self.scores_), self._level) > len(self.scores_):
-            warn_too_few(str(len(self.scores_)), self._level)
+        fewest = min(map(len, self._columns()))
+        if rank(fewest, self._level) > fewest:
+            warn_too_few(str(fewest), self._level)
         return self
 
     def predict(self, pred: Any) -> Region:
@@ -123,7 +127,7 @@ class AdaptiveConformal(Conformal):
             updates came in between. Without it rows are judged by what `predict` would give now.
         """
         pred = held_out(pred)
-        nested, targets = self._nested_as_fitted(pred), targets_of(pred, y)
+        nested, targets = self._nested_as_fitted(pred), targets_of(pred, y).masked
         region = as_region(nested.region(self._thresholds()))
         if issued is not None:
             expected, region = np.shape(region), as_region(issued)
@@ -138,7 +142,7 @@ class AdaptiveConformal(Conformal):
         Each outcome arrives after ``delay`` further predictions. All have been learned at the end.
         """
         pred, delay = held_out(pred), check_count(delay, "delay", 0)
-        nested, targets = self._nested_as_fitted(pred), targets_of(pred, y)
+        nested, targets = self._nested_as_fitted(pred), targets_of(pred, y).masked
         issued: list[Region] = []
         highest = -np.inf
 
@@ -165,14 +169,22 @@ class AdaptiveConformal(Conformal):
     @classmethod
     def load(cls, path: str | PathLike) -> Self:
         """Read what `save` wrote, to go on from there."""
-        loaded, arrays, header = cls._read(path)
-        loaded._shift = arrays["shift"].to_numpy()
-        loaded._window, loaded._outcomes = header["window"], header["outcomes"]
-        return loaded
+        return cls._read(path)[0]
+
+    def _restore(self, arrays: xr.Dataset, header: dict[str, Any]) -> None:
+        self._shift = arrays["shift"].to_numpy()
+        self._window, self._outcomes = header["window"], header["outcomes"]
+
+    def _columns(self) -> list[np.ndarray]:
+        return [column[~np.isnan(column)] for column in self.scores_.T]
 
     def _thresholds(self) -> np.ndarray:
-        ranks = [rank(len(self.scores_), self._level + Fraction(shift)) for shift in self._shift]
-        return np.array(list(map(order_statistic, self.scores_.T, ranks)))
+        return np.array(
+            [
+                order_statistic(scores, rank(len(scores), self._level + Fraction(shift)))
+                for scores, shift in zip(self._columns(), self._shift, strict=True)
+            ]
+        )
 
     def _rate(self) -> float:
         if self._options["rate"] != "auto":
@@ -185,18 +197,21 @@ class AdaptiveConformal(Conformal):
     def _learn(
         self, nested: NestedIntervals | NestedSets, targets: np.ndarray, issued: Region
     ) -> None:
-        covered = covers(issued, targets)
+        covered, scores = covers(issued, targets), nested.scores(targets)
+        counts = ~np.isnan(scores)
         if isinstance(issued, tuple):
             # An empty interval is issued as a point. A target that hits it is still a miss here,
             # or exact predictions would drive the working level down without limit.
             covered &= (issued[0] < issued[1]) | (self.working_level > 0)
         if self._options["joint"]:
+            covered |= np.isnan(targets).reshape(covered.shape)
             covered = np.asarray(covered.all(axis=1, keepdims=True))
         # Rows of one batch all report the same error in the level. Correct it at most once.
-        rate = min(self._rate(), 1 / len(covered))
-        self._shift = self._shift + rate * (self.level - covered).sum(axis=0)
-        self._outcomes += len(covered)
-        self.scores_ = np.concatenate([self.scores_, nested.scores(targets)])[-self._window :]
+        rate = np.minimum(self._rate(), 1 / counts.sum(axis=0).clip(1))
+        self._shift = self._shift + rate * (self.level - covered).sum(axis=0, where=counts)
+        scores = scores[counts.any(axis=1)]
+        self._outcomes += len(scores)
+        self.scores_ = np.concatenate([self.scores_, scores])[-self._window :]
 
     @staticmethod
     def _warn_if_unbounded(thresholds: np.ndarray | float) -> None:

@@ -19,8 +19,10 @@ from bayesnets.analysis.conformal.scores import (
 )
 from bayesnets.io import files
 from bayesnets.options import check_choice, check_count, check_positive
+from bayesnets.predictive.labels import labels_to_json
 from bayesnets.predictive.predictive import Predictive
-from bayesnets.predictive.targets import labels_to_json, targets_of
+from bayesnets.predictive.targets import targets_of
+from bayesnets.predictive.terms import counted
 
 
 class Conformal:
@@ -94,8 +96,11 @@ class Conformal:
         return nested_sets(pred.probs, score, seed, penalty, free_ranks)
 
     def _calibration(self, pred: Predictive, y: Any) -> tuple[np.ndarray, np.ndarray, dict]:
-        """The rows' scores, their encoded targets, and the layout that later rows must share."""
-        nested, targets = self._nested(pred), targets_of(pred, y)
+        """The rows' scores, their encoded targets, and the layout that later rows must share.
+
+        Scores and targets are NaN where the model masks them.
+        """
+        nested, targets = self._nested(pred), targets_of(pred, y).masked
         return nested.scores(targets), targets, _layout(pred, nested)
 
     def _nested_as_fitted(self, pred: Predictive) -> NestedIntervals | NestedSets:
@@ -121,7 +126,16 @@ class Conformal:
         loaded = cls(level=Fraction(header["level"]), **header["options"], **arguments)
         loaded._layout = header["layout"]
         loaded.scores_ = groups["calibration"]["scores"].to_numpy()
+        loaded._restore(groups["calibration"], header)
         return loaded, groups["calibration"], header
+
+    def _restore(self, arrays: xr.Dataset, header: dict[str, Any]) -> None:
+        """Take back the further arrays and state that were given to `_write`."""
+
+
+def scored_rows(scores: np.ndarray) -> np.ndarray:
+    """Tell which rows have a score that counts, and refuse if none has."""
+    return counted((~np.isnan(scores)).sum(axis=1))
 
 
 def check_same_layout(fitted: dict[str, Any], given: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """The conformal quantile: which of the held-out scores becomes the threshold."""
 
+import inspect
 import math
-import sys
 import warnings
 from fractions import Fraction
 from pathlib import Path
@@ -39,11 +39,11 @@ class Ranking:
     """
 
     def __init__(self, scores: np.ndarray, weights: np.ndarray | None = None) -> None:
-        order = np.argsort(scores)
+        order = np.argsort(scores)[: np.count_nonzero(~np.isnan(scores))]  # NaN is masked, and last
         self.scores = np.append(scores[order], np.inf)
         if weights is not None:
             # Equal weights become exactly 1, and so give the unweighted rank.
-            self.unit = weights.max(initial=0) or 1.0
+            self.unit = weights[order].max(initial=0) or 1.0
             self.running = np.cumsum(np.append(0, weights[order] / self.unit))
 
     def __len__(self) -> int:
@@ -64,8 +64,8 @@ class Ranking:
 def warn_unbounded(cause: str, cure: str) -> None:
     """Tell the user, at their own line of code, that an answer rules nothing out."""
     here = str(Path(__file__).parent)
-    frame, depth = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(here):
+    frame, depth = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(here):
         frame, depth = frame.f_back, depth + 1
     message = f"{cause}, so intervals are infinite and sets hold every class. {cure}"
     warnings.warn(message, TooFewRowsWarning, stacklevel=depth)

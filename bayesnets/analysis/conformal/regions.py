@@ -5,20 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from bayesnets.predictive.arrays import to_finite
-from bayesnets.predictive.targets import checked_labels, encode, shaped
+from bayesnets.predictive.arrays import to_finite, to_numpy
+from bayesnets.predictive.labels import checked_labels, encode
+from bayesnets.predictive.targets import shaped
 
 Region = tuple[np.ndarray, np.ndarray] | np.ndarray
 
 
 def as_region(region: Any) -> Region:
     """Check a user's region. Bounds come back as ``(obs, output)``, sets as ``(obs, class)``."""
-    if (
-        isinstance(region, tuple | list)
-        and len(region) == 2
-        and np.asarray(region[0]).dtype != bool
-    ):
-        lower, upper = (np.atleast_1d(np.asarray(bound, float)) for bound in region)
+    if isinstance(region, tuple | list) and len(region) == 2 and to_numpy(region[0]).dtype != bool:
+        lower, upper = (np.atleast_1d(to_numpy(bound).astype(float)) for bound in region)
         if lower.shape != upper.shape or lower.ndim > 2:
             raise ValueError(
                 "The bounds must share one shape, (obs,) or (obs, output), "
@@ -27,7 +24,7 @@ def as_region(region: Any) -> Region:
         if not (lower <= upper).all():
             raise ValueError("The bounds hold NaN, or are not in the order (lower, upper).")
         return (lower, upper) if lower.ndim == 2 else (lower[:, None], upper[:, None])
-    sets = np.asarray(region)
+    sets = to_numpy(region)
     if sets.dtype != bool or sets.ndim != 2:
         raise TypeError(
             "Expected what a conformal predictor gives: a (lower, upper) pair, or a boolean "
@@ -50,7 +47,7 @@ def covers(region: Region, targets: np.ndarray) -> np.ndarray:
     if isinstance(region, tuple):
         targets = targets.reshape(region[0].shape)
         return (region[0] <= targets) & (targets <= region[1])
-    return np.take_along_axis(region, targets.astype(np.intp).reshape(-1, 1), axis=1)
+    return np.take_along_axis(region, np.nan_to_num(targets).astype(np.intp).reshape(-1, 1), axis=1)
 
 
 def sizes(region: Region) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 An answer's score is the least threshold at which its row's region holds it (Gupta, Kuchibhotla
 and Ramdas 2022). Scores and thresholds have shape ``(obs, column)``, with a column per output.
+A target that does not count is NaN, and so is its score.
 """
 
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class NestedIntervals:
         """How many scales each target lies outside. Outputs covered jointly share the worst."""
         y = y.reshape(self.scale.shape)
         scores = np.maximum(self.lower - y, y - self.upper) / self.scale
-        return scores.max(axis=1, keepdims=True) if self.joint else scores
+        return np.fmax.reduce(scores, axis=1, keepdims=True) if self.joint else scores
 
     def region(self, threshold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The bounds at a threshold. They shrink to the middle, and never cross."""
@@ -52,7 +53,9 @@ class NestedSets:
 
     def scores(self, y: np.ndarray) -> np.ndarray:
         """The score of each row's class."""
-        return np.take_along_axis(self.table, y.astype(np.intp).reshape(-1, 1), axis=1)
+        y = y.reshape(-1, 1)
+        scores = np.take_along_axis(self.table, np.nan_to_num(y).astype(np.intp), axis=1)
+        return np.where(np.isnan(y), np.nan, scores)
 
     def region(self, threshold: np.ndarray) -> np.ndarray:
         """Which classes are in, at a threshold that may differ by row and by class."""

@@ -5,8 +5,9 @@ from os import PathLike
 from typing import Any, Self
 
 import numpy as np
+import xarray as xr
 
-from bayesnets.analysis.conformal.base import Conformal
+from bayesnets.analysis.conformal.base import Conformal, scored_rows
 from bayesnets.analysis.conformal.ranks import Ranking, rank, warn_too_few, warn_unbounded
 from bayesnets.analysis.conformal.regions import Region
 from bayesnets.analysis.conformal.rows import group_codes, members, row_weights
@@ -44,6 +45,7 @@ class SplitConformal(Conformal):
     ----------
     scores_ : ndarray of shape (row, column)
         The calibration scores, with a column for each output that is covered on its own.
+        NaN stands for an output that the model masks.
 
     Examples
     --------
@@ -88,13 +90,14 @@ class SplitConformal(Conformal):
         if self._options["per_class"]:
             if not pred.is_classification:
                 raise ValueError("per_class=True is for classification. For regression use groups.")
-            rows["classes"] = targets.astype(np.int64)
+            rows["classes"] = np.nan_to_num(targets).astype(np.int64)
         if groups is not None:
             rows["groups"], names = group_codes(groups, len(pred))
         if weights is not None:
             rows["weights"] = row_weights(weights, len(pred))
-        self.scores_, self._layout = scores, layout
-        self._rank_scores(rows, names)
+        kept = scored_rows(scores)
+        self.scores_, self._layout = scores[kept], layout
+        self._rank_scores({name: values[kept] for name, values in rows.items()}, names)
         self._warn_of_small_cells(self._rankings)
         return self
 
@@ -140,10 +143,11 @@ class SplitConformal(Conformal):
     @classmethod
     def load(cls, path: str | PathLike) -> Self:
         """Read what `save` wrote."""
-        loaded, arrays, header = cls._read(path)
+        return cls._read(path)[0]
+
+    def _restore(self, arrays: xr.Dataset, header: dict[str, Any]) -> None:
         rows = {str(name): arrays[name].to_numpy() for name in arrays if name != "scores"}
-        loaded._rank_scores(rows, header["group_names"])
-        return loaded
+        self._rank_scores(rows, header["group_names"])
 
     def _rank_scores(self, rows: dict[str, np.ndarray], group_names: list[Any] | None) -> None:
         """Rank the scores in each cell: a group crossed with an output, or with a true class."""
@@ -164,7 +168,7 @@ class SplitConformal(Conformal):
 
     def _warn_of_small_cells(self, rankings: dict[Any, list[Ranking]]) -> bool:
         labels = self.labels_ if "classes" in self._rows else None
-        small: dict[str, None] = {}  # outputs share their rows, so each cell is named once
+        small: dict[str, None] = {}  # outputs mostly share their rows, so each cell is named once
         for group, cells in rankings.items():
             for column, ranking in enumerate(cells):
                 if rank(len(ranking), self._level) > len(ranking):

@@ -45,6 +45,10 @@ class Family(ABC):
         shape = next(iter(p.values())).shape
         return shape[2 : len(shape) - self.class_axes]
 
+    def elements(self, p: Parameters) -> tuple[int, ...]:
+        """Give the shape of the independent targets, `(draw, obs, ...)`."""
+        return next(iter(p.values())).shape[:2] + self.target_shape(p)
+
     def dims(self, name: str, p: Parameters) -> tuple[str, ...]:
         """Name a parameter's axes after `(draw, obs)`."""
         return output_dims(len(self.target_shape(p))) + ("class",) * self.class_axes
@@ -62,8 +66,9 @@ class Family(ABC):
         return np.inf
 
     def log_prob(self, p: Parameters, y: np.ndarray) -> np.ndarray:
-        """Give the log-likelihood of targets `(obs, ...)`, summed over outputs: `(draw, obs)`."""
-        return sum_outputs(self.distribution(as_tensors(p)).log_prob(torch.tensor(y)).numpy())
+        """Give the log-likelihood of targets `(obs, ...)`, with the shape of `elements`."""
+        value = torch.tensor(y, device="cpu")
+        return self.distribution(as_tensors(p)).log_prob(value).numpy()
 
     def moments(self, p: Parameters) -> tuple[np.ndarray, np.ndarray]:
         """Give each draw's mean and variance; NaN or infinite where they do not exist."""
@@ -160,11 +165,6 @@ def find_roots(
 def output_dims(count: int) -> tuple[str, ...]:
     """Name the axes of one row's target."""
     return ("output",) if count == 1 else tuple(f"output_{axis}" for axis in range(count))
-
-
-def sum_outputs(log_prob: np.ndarray) -> np.ndarray:
-    """Reduce `(draw, obs, ...)` to `(draw, obs)`."""
-    return log_prob.sum(tuple(range(2, log_prob.ndim))) if log_prob.ndim > 2 else log_prob
 
 
 def as_tensors(p: Parameters) -> dict[str, torch.Tensor]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy import special
 
-from bayesnets.predictive.families.base import Family, Parameters, as_tensors, sum_outputs
+from bayesnets.predictive.families.base import Family, Parameters, as_tensors
 
 
 class ClassFamily(Family):
@@ -31,8 +31,8 @@ class ClassFamily(Family):
         return True
 
     def log_prob(self, p: Parameters, y: np.ndarray) -> np.ndarray:
-        """Pick out each row's class."""
-        return sum_outputs(np.take_along_axis(self.log_probs(p), y[None, ..., None], -1)[..., 0])
+        """Pick out each target's class."""
+        return np.take_along_axis(self.log_probs(p), y[None, ..., None], -1)[..., 0]
 
     def sample(self, p: Parameters, rng: np.random.Generator) -> np.ndarray:
         """Give one class code for each draw and row."""

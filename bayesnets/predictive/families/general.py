@@ -23,13 +23,20 @@ from bayesnets.predictive.families.base import (
     existing_moments,
     output_dims,
     probit_quadrature,
-    sum_outputs,
     weighted_moments,
 )
 from bayesnets.predictive.families.blueprint import Blueprint, is_library
+from bayesnets.process import seeded
 
 SIMULATIONS = 16_384  # per row, shared among the draws
 LEAST_PER_DRAW = 16
+
+
+@contextlib.contextmanager
+def _on_cpu() -> Iterator[None]:
+    """Keep the tensors that a distribution makes beside its own, whatever the default device."""
+    with torch.device("cpu"):
+        yield
 
 
 @dataclass(frozen=True)
@@ -76,34 +83,44 @@ class General(Family):
         """Give the shape of one row's target."""
         return self.outputs + self.event
 
+    def elements(self, p: Parameters) -> tuple[int, ...]:
+        """Give the shape of the independent targets, which lacks the event's axes."""
+        return next(iter(p.values())).shape[:2] + self.outputs
+
     def dims(self, name: str, p: Parameters) -> tuple[str, ...]:
         """Name a parameter's axes after `(draw, obs)`."""
         own = range(self.blueprint.plan["tensors"][name]["trailing"])
         shared = output_dims(len(self.outputs + self.event))[: len(self.outputs)]
         return shared + tuple(f"{name}_dim_{axis}" for axis in own)
 
+    @_on_cpu()
     def is_discrete(self, p: Parameters) -> bool:
         """Ask the distribution's support."""
         support = _support(self._rebuild({name: value[:1, :1] for name, value in p.items()}))
         return support is not None and support.is_discrete
 
+    @_on_cpu()
     def has_exact_cdf(self, p: Parameters) -> bool:
         """Try the distribution's own."""
         return self._exact_cdf({name: value[:1, :1] for name, value in p.items()}) is not None
 
+    @_on_cpu()
     def tail_index(self, p: Parameters) -> np.ndarray:
         """The heaviest draw decides."""
         return _tail_index(self._rebuild(p)).min(0)
 
+    @_on_cpu()
     def log_prob(self, p: Parameters, y: np.ndarray) -> np.ndarray:
         """Give -inf outside the support, where the distribution's formula may give anything."""
-        return sum_outputs(_log_density(self._rebuild(p), torch.tensor(y)).numpy())
+        return _log_density(self._rebuild(p), torch.tensor(y)).numpy()
 
+    @_on_cpu()
     def sample(self, p: Parameters, rng: np.random.Generator) -> np.ndarray:
         """Give one target for each draw and row."""
-        with _seeded(int(rng.integers(2**63))):
+        with seeded(int(rng.integers(2**63))):
             return self._rebuild(p).sample().double().numpy()
 
+    @_on_cpu()
     def moments(self, p: Parameters) -> tuple[np.ndarray, np.ndarray]:
         """Give each draw's mean and variance; NaN or infinite where they do not exist."""
         distribution = self._rebuild(p)
@@ -116,6 +133,7 @@ class General(Family):
             estimate = tuple(self._simulate(p, _sample_moments, axis=2))
         return existing_moments(estimate[0], estimate[1], _tail_index(distribution))
 
+    @_on_cpu()
     def cdf(self, p: Parameters, y: np.ndarray) -> np.ndarray:
         """Give the mixture's P(Y ≤ y)."""
         exact = self._exact_cdf(p)
@@ -123,6 +141,7 @@ class General(Family):
             return exact(y)
         return self._simulate(p, lambda samples, row: (samples <= y[row]).mean((0, 1)), axis=0)
 
+    @_on_cpu()
     def quantile(self, p: Parameters, q: np.ndarray) -> np.ndarray:
         """Solve the mixture's cdf, or else sort simulated targets."""
         if self.has_exact_cdf(p):
@@ -131,6 +150,7 @@ class General(Family):
             p, lambda samples, row: np.quantile(samples, q, (0, 1), method="inverted_cdf"), axis=1
         )
 
+    @_on_cpu()
     def from_probit(self, p: Parameters, z: np.ndarray | float) -> np.ndarray:
         """Bisect the floats in their order as integers, which needs no bracket and no scale."""
         exact = self._exact_cdf(p)
@@ -171,23 +191,15 @@ class General(Family):
         summaries = []
         for row in range(rows):
             distribution = self._rebuild({name: value[:, row] for name, value in p.items()})
-            with _seeded(0):
+            with seeded(0):
                 samples = distribution.sample(torch.Size([count]))
             summaries.append(summarise(samples.double().numpy(), row))
         return np.stack(summaries, axis)
 
 
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    # Distributions take no generator, so torch's own is borrowed and then put back.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
-
-
 def _typical(distribution: Distribution) -> torch.Tensor:
     """Give some point of the support."""
-    with _seeded(0):
+    with seeded(0):
         return distribution.sample().double()
 
 

@@ -11,7 +11,6 @@ from bayesnets.predictive.families.base import (
     Parameters,
     existing_moments,
     probit_quadrature,
-    sum_outputs,
     weighted_moments,
 )
 
@@ -73,11 +72,9 @@ class Recalibrated(Family):
         base = _components(p)
         z = self.base.probit(base, y)
         bent, slope = _bend(z, self.before, self.after)
-        # The base family sums over outputs, so each output is passed as a row of its own.
-        flat = {k: v.reshape(len(v), y.size, *v.shape[1 + y.ndim :]) for k, v in base.items()}
-        per_draw = self.base.log_prob(flat, y.ravel())
-        density = (special.logsumexp(per_draw, 0) - np.log(len(per_draw))).reshape(y.shape)
-        return sum_outputs((density + np.log(slope) + (z**2 - bent**2) / 2)[None])
+        per_draw = self.base.log_prob(base, y)
+        density = special.logsumexp(per_draw, 0) - np.log(len(per_draw))
+        return (density + np.log(slope) + (z**2 - bent**2) / 2)[None]
 
     def moments(self, p: Parameters) -> tuple[np.ndarray, np.ndarray]:
         """Integrate the quantile function."""

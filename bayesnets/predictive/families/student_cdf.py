@@ -21,7 +21,7 @@ def student_cdf(df: np.ndarray, t: np.ndarray) -> np.ndarray:
     is_shared = t.ndim > 1 and t.shape == df.shape and t.shape[1] >= _TERMS and (df == first).all()
     if not (is_shared and _LEAST_DF <= first.min() <= first.max() <= _MOST_DF):
         return special.stdtr(df, t)
-    nu, signed = torch.tensor(first, dtype=torch.float64), torch.from_numpy(t).double()
+    nu, signed = torch.from_numpy(first.astype(np.float64)), torch.from_numpy(t).double()
     size = signed.abs().clamp_(max=1e150)
     inverse = (size + _PIVOT).reciprocal_()
     v, tail = (size - _PIVOT).mul_(inverse), torch.zeros_like(size)

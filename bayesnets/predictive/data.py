@@ -1,0 +1,148 @@
+"""What a predictive holds, and how its rows are selected and joined."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from bayesnets.options import check_count
+from bayesnets.predictive import arrays
+from bayesnets.predictive.families import ClassFamily, Family, Parameters
+from bayesnets.predictive.labels import checked_labels
+from bayesnets.predictive.terms import Rescoring, Terms, checked_terms, join_terms
+
+
+class PredictiveData:
+    """A family, and arrays that start with `(draw, obs)`. `Predictive` adds the summaries.
+
+    `terms` are the model's masks, scales and factors. If those depend on the targets, `rescoring`
+    replaces them whenever targets are scored.
+    """
+
+    def __init__(
+        self,
+        family: Family,
+        parameters: Parameters,
+        *,
+        chains: int = 1,
+        labels: Any = None,
+        training: bool = False,
+        sites: Mapping[str, np.ndarray] | None = None,
+        global_sites: Mapping[str, np.ndarray] | None = None,
+        terms: Terms | None = None,
+        rescoring: Rescoring | None = None,
+    ):
+        self.family = family
+        self.arrays, self.row_sites, self.global_sites = (
+            {name: arrays.to_numpy(value) for name, value in (table or {}).items()}
+            for table in (parameters, sites, global_sites)
+        )
+        self.chains = check_count(chains, "chains")
+        self.training = bool(training)
+        shapes = {name: a.shape for name, a in [*self.arrays.items(), *self.row_sites.items()]}
+        leading = {shape[:2] for shape in shapes.values()}
+        if len(leading) != 1 or len(min(leading)) != 2 or not min(leading)[0]:
+            raise ValueError(f"All arrays must start with the same (draw, obs); got {shapes}.")
+        self.draws, self._rows = leading.pop()
+        if self.draws % self.chains:
+            raise ValueError(f"{self.draws} draws cannot be split into {chains} equal chains.")
+        for name, value in self.arrays.items():
+            if value.size and np.isnan(arrays.compact(value).min()):
+                raise ValueError(f"The predicted {name!r} contains NaN.")
+        self.labels = None if labels is None else checked_labels(labels, self.classes)
+        self.terms = checked_terms(terms or {}, family.elements(self.arrays))
+        self.rescoring = rescoring
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Join predictives over rows. Draw i must be the same function in each part."""
+        if not len(parts):
+            raise ValueError("There are no predictives to concatenate.")
+        first, rows, rescoring = parts[0], [len(part) for part in parts], None
+        for part in parts:
+            for what, value in _layout(part).items():
+                if value != _layout(first)[what]:
+                    raise ValueError(
+                        f"Predictives must agree in {what}: {_layout(first)[what]} and {value}."
+                    )
+        if any(part.rescoring for part in parts):
+            each = [part.rescoring or Rescoring.fixed(part.terms) for part in parts]
+            rescoring = Rescoring.join(each, rows)
+        return first._replace(
+            parameters={k: arrays.join_rows([p.arrays[k] for p in parts]) for k in first.arrays},
+            sites={k: arrays.join_rows([p.row_sites[k] for p in parts]) for k in first.row_sites},
+            training=any(part.training for part in parts),
+            terms=join_terms([part.terms for part in parts], rows),
+            rescoring=rescoring,
+        )
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, rows: Any) -> Self:
+        """Select rows by position, slice or mask."""
+        if isinstance(rows, tuple):
+            raise IndexError("A Predictive takes one index, over rows.")
+        if isinstance(rows, slice):
+            count = len(range(len(self))[rows])
+        else:
+            rows = np.atleast_1d(arrays.to_numpy(rows))
+            if rows.ndim > 1:
+                raise IndexError(f"The row index must have one axis; got shape {rows.shape}.")
+            rows = rows if rows.size else rows.astype(int)
+            count = len(np.broadcast_to(False, len(self))[rows])
+        parameters, sites, terms = (
+            {name: arrays.take_rows(value, rows, count) for name, value in table.items()}
+            for table in (self.arrays, self.row_sites, self.terms)
+        )
+        rescoring = self.rescoring and self.rescoring.take(rows)
+        return self._replace(parameters=parameters, sites=sites, terms=terms, rescoring=rescoring)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the targets: `(obs,)` or `(obs, output)`."""
+        return (len(self), *self.family.target_shape(self.arrays))
+
+    @property
+    def is_classification(self) -> bool:
+        """Whether targets are classes."""
+        return isinstance(self.family, ClassFamily)
+
+    @property
+    def classes(self) -> int:
+        """The number of classes."""
+        return self._class_family("classes").classes(self.arrays)
+
+    def _replace(self, **changes: Any) -> Self:
+        """Give a copy with some of the constructor's arguments changed."""
+        arguments: dict[str, Any] = {
+            "family": self.family,
+            "parameters": self.arrays,
+            "chains": self.chains,
+            "labels": self.labels,
+            "training": self.training,
+            "sites": self.row_sites,
+            "global_sites": self.global_sites,
+            "terms": self.terms,
+            "rescoring": self.rescoring,
+        }
+        return type(self)(**(arguments | changes))
+
+    def _class_family(self, what: str) -> ClassFamily:
+        if not isinstance(self.family, ClassFamily):
+            raise ValueError(
+                f"Only a classification predictive has {what}, but this one is for regression "
+                f"({self.family.name})."
+            )
+        return self.family
+
+
+def _layout(pred: PredictiveData) -> dict[str, Any]:
+    return {
+        "family": pred.family,
+        "draws": pred.draws,
+        "chains": pred.chains,
+        "labels": None if pred.labels is None else pred.labels.tolist(),
+        "shapes": {name: value.shape[2:] for name, value in pred.arrays.items()},
+        "sites": {name: value.shape[2:] for name, value in pred.row_sites.items()},
+    }
