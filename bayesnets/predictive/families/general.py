@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.distributions import SineBivariateVonMises
 from scipy import special
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, VonMises, constraints
 
 from bayesnets.predictive.families.base import (
     Family,
@@ -107,7 +108,7 @@ class General(Family):
     @_on_cpu()
     def tail_index(self, p: Parameters) -> np.ndarray:
         """The heaviest draw decides."""
-        return _tail_index(self._rebuild(p)).min(0)
+        return np.asarray(np.inf) if self._has_angles else _tail_index(self._rebuild(p)).min(0)
 
     @_on_cpu()
     def log_prob(self, p: Parameters, y: np.ndarray) -> np.ndarray:
@@ -123,6 +124,9 @@ class General(Family):
     @_on_cpu()
     def moments(self, p: Parameters) -> tuple[np.ndarray, np.ndarray]:
         """Give each draw's mean and variance; NaN or infinite where they do not exist."""
+        if self._has_angles:
+            simulated = self._simulate(p, _sample_moments, axis=2)
+            return simulated[0], simulated[1]
         distribution = self._rebuild(p)
         shape = distribution.batch_shape + distribution.event_shape
         mean, variance = (_closed_form(distribution, name) for name in ("mean", "variance"))
@@ -166,6 +170,12 @@ class General(Family):
             below, above = np.where(reached, below, middle), np.where(reached, middle, above)
         return _as_float(above)
 
+    @property
+    def _has_angles(self) -> bool:
+        """Angles have circular moments, unlike their samples', and a density that never falls."""
+        classes = self.blueprint.classes.values()
+        return any(issubclass(cls, VonMises | SineBivariateVonMises) for cls in classes)
+
     def _rebuild(self, p: Parameters) -> Distribution:
         return self.distribution(as_tensors(p))
 
@@ -190,9 +200,11 @@ class General(Family):
         count = max(math.ceil(SIMULATIONS / draws), LEAST_PER_DRAW)
         summaries = []
         for row in range(rows):
-            distribution = self._rebuild({name: value[:, row] for name, value in p.items()})
+            # Some of Pyro's samplers mix up a batch if they are given a sample shape as well.
+            tensors = as_tensors({name: value[:, row] for name, value in p.items()})
+            copies = {name: value.expand(count, *value.shape) for name, value in tensors.items()}
             with seeded(0):
-                samples = distribution.sample(torch.Size([count]))
+                samples = self.distribution(copies).sample()
             summaries.append(summarise(samples.double().numpy(), row))
         return np.stack(summaries, axis)
 

@@ -103,3 +103,28 @@ def test_true_classes_of_probability_zero():
         np.testing.assert_allclose(
             probs[[0, -1], 1], [0.25, 0.75], atol=0.1
         )  # smoothed, from 4 rows
+
+
+@pytest.mark.parametrize(
+    ("calibrator", "scale", "shift"),
+    [(calibrator, scale, 0) for calibrator in CALIBRATORS for scale in (1e-6, 1e3, 1e9)]
+    + [(calibrator, 1, shift) for calibrator in CALIBRATORS[1:] for shift in (50, -2000)],
+)
+def test_the_size_of_logits_does_not_matter(calibrator, scale, shift, tmp_path):
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.normal(size=2000)
+    y = rng.random(2000) < special.expit(logits)
+    modest, huge = Predictive.from_logits(logits), Predictive.from_logits(scale * logits + shift)
+    calibrator().fit(huge, y).save(tmp_path / "calibrator.nc")
+    found = calibrator.load(tmp_path / "calibrator.nc").transform(huge).probs
+    np.testing.assert_allclose(
+        found, calibrator().fit(modest, y).transform(modest).probs, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("calibrator", CALIBRATORS)
+def test_huge_logits_of_several_classes_are_calibrated(calibrator):
+    logits, y = classified(3000, 4)
+    pred = Predictive.from_logits(1e6 * logits + 1e9)
+    found = calibrator().fit(pred[:2000], y[:2000]).transform(pred[2000:])
+    assert np.abs(found.probs - special.softmax(logits[0, 2000:], -1)).mean() < 0.04
