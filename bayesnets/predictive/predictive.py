@@ -61,9 +61,10 @@ class Predictive(PredictiveData):
     def from_logits(cls, logits: Any, *, labels: Any = None) -> "Predictive":
         """Adopt logits `(obs, class)` or `(draw, obs, class)`.
 
-        Shape `(obs,)`, or a class axis of length one, gives the positive class of two.
+        Shape `(obs,)`, or a class axis of length one, gives the positive class of two. It warns of
+        values that look like probabilities, and of classes that seem to lie along another axis.
         """
-        return cls(*conversion.logits(logits), labels=labels)
+        return cls(*conversion.logits(logits, labels), labels=labels)
 
     @classmethod
     def from_probs(cls, probs: Any, *, labels: Any = None) -> "Predictive":

@@ -4,6 +4,7 @@ Whatever scores targets begins with `targets_of`, and so sees the terms that the
 """
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +15,10 @@ from scipy import special
 
 from bayesnets.model.observation import Observation
 from bayesnets.predictive.arrays import take_rows, to_finite, to_numpy
-from bayesnets.predictive.chunks import map_rows
+from bayesnets.predictive.chunks import first_chunk, map_rows
+from bayesnets.predictive.conversion import axis_cure
 from bayesnets.predictive.data import PredictiveData
-from bayesnets.predictive.families import CountFamily, Family, Parameters
+from bayesnets.predictive.families import Categorical, CountFamily, Family, Parameters
 from bayesnets.predictive.families.base import as_tensors
 from bayesnets.predictive.labels import encode
 from bayesnets.predictive.terms import Terms, checked_terms, row_weight, weight_of
@@ -80,7 +82,7 @@ class _Elements(NamedTuple):
 
 def targets_of(pred: PredictiveData, y: Any) -> Targets:
     """Find which targets count, and check those. The others may be anything."""
-    y, terms = shaped(y, pred.shape), pred.terms
+    y, terms = shaped(y, pred.shape, _shape_advice(pred, y)), pred.terms
     if pred.rescoring:
         inputs, function = pred.rescoring
         found = function(inputs, as_numbers(y, pred.labels))
@@ -88,7 +90,10 @@ def targets_of(pred: PredictiveData, y: Any) -> Targets:
     counts = weight_of(terms, pred.shape) != 0
     if pred.is_classification:
         labels = np.arange(pred.classes) if pred.labels is None else pred.labels
-        return Targets(encode(y, labels, counts), terms)
+        targets = Targets(encode(y, labels, counts), terms)
+        if isinstance(pred.family, Categorical) and pred.classes in pred.shape[1:]:
+            _check_class_axis(pred, targets)
+        return targets
     y = to_finite(np.where(counts, y, np.zeros((), y.dtype)), "y").astype(np.float64)
     if isinstance(pred.family, CountFamily) and (wrong := (y < 0) | (y % 1 != 0)).any():
         raise ValueError(f"y must hold counts 0, 1, 2, ..., but contains {y[wrong][0]}.")
@@ -120,7 +125,7 @@ def as_numbers(y: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
     return np.where(known, encode(y, labels, known), others)
 
 
-def shaped(y: Any, shape: tuple[int, ...]) -> np.ndarray:
+def shaped(y: Any, shape: tuple[int, ...], advice: str = "") -> np.ndarray:
     """Give `y` the predictive's shape. Only a single output's axis may be added or dropped."""
     if y is None:
         raise ValueError("The targets y are needed, but are None.")
@@ -134,6 +139,38 @@ def shaped(y: Any, shape: tuple[int, ...]) -> np.ndarray:
     if array.shape != shape:
         raise ValueError(
             f"y has shape {array.shape}, but the predictive's targets have shape {shape}. "
-            "Pass one target per row; for classes, the label and not a one-hot row."
+            f"Pass one target per row; for classes, the label and not a one-hot row.{advice}"
         )
     return array
+
+
+def _shape_advice(pred: PredictiveData, y: Any) -> str:
+    """Name the cure if `y` has the shape of the logits without an axis other than the last."""
+    if not isinstance(pred.family, Categorical):
+        return ""
+    logits, given = pred.arrays["logits"].shape, to_numpy(y).shape
+    for shape in [logits[1:]] * (pred.draws == 1) + [logits]:  # with a draw axis added, or not
+        for axis in range(len(shape) - 1):
+            rest = shape[:axis] + shape[axis + 1 :]
+            if given != logits[1:] and (given == rest or (axis and given == rest[1:])):
+                return f" {axis_cure(axis)}"
+    return ""
+
+
+def _check_class_axis(pred: PredictiveData, targets: Targets) -> None:
+    """Where another axis is as long as the last, warn if it explains the labels much better."""
+    logits = first_chunk(pred)["logits"][0]
+    some = targets[: len(logits)]
+    counts = some.weight != 0
+    hits = {
+        axis: np.count_nonzero((logits.argmax(axis) == some.values) & counts)
+        for axis in range(1, logits.ndim)
+        if np.delete(logits.shape, axis).tolist() == list(some.values.shape)
+    }
+    best = max(hits, key=hits.__getitem__)
+    if hits[best] - hits[logits.ndim - 1] > max(0.2 * counts.sum(), 3 * math.sqrt(counts.sum())):
+        warnings.warn(
+            f"The logits have shape {pred.arrays['logits'].shape}, and the labels agree far better "
+            f"with another axis than the last. {axis_cure(best + 1)}",
+            stacklevel=4,
+        )
