@@ -81,7 +81,7 @@ def test_overconfidence_is_mended_on_new_rows_and_labels_are_kept(calibrator):
 @pytest.mark.parametrize("classes", [2, 3])
 def test_separable_data_and_absent_classes_give_no_certainty(calibrator, classes):
     y = np.arange(20) % 2
-    pred = Predictive.from_logits(np.eye(classes)[y])
+    pred = Predictive.from_logits(np.eye(classes)[y] - 0.5)
     fitted = calibrator().fit(pred, y)
     assert (np.abs(fitted.transform(pred).probs.max(1) - 0.92) < 0.07).all()
     for far in (
