@@ -4,6 +4,8 @@ import warnings
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import Tags
@@ -14,6 +16,7 @@ from bayesnets.analysis.conformal import SplitConformal
 from bayesnets.estimators.base import BayesianEstimator, Targets
 from bayesnets.estimators.checks import count_outputs
 from bayesnets.estimators.columns import target_columns
+from bayesnets.estimators.text import warn_of_respellings
 from bayesnets.options import check_level
 from bayesnets.predictive.labels import labels_from_json, labels_to_json
 from bayesnets.predictive.predictive import Predictive
@@ -90,7 +93,8 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         return tags
 
     def _read_targets(self, y: Any) -> np.ndarray:
-        columns = [np.asarray(column.infer_objects()) for column in target_columns(y).values()]
+        given = list(target_columns(y).values())
+        columns = [np.asarray(column.infer_objects()) for column in given]
         self._is_multilabel = len(columns) > 1
         if len(columns) == 1 and np.asarray(y).ndim == 2:
             message = "A column-vector y was passed when a 1d array was expected."
@@ -103,8 +107,11 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
                 "Several columns of y must hold only 0 and 1, and cannot be conformal. Otherwise "
                 "wrap the estimator in scikit-learn's MultiOutputClassifier."
             )
-        check_classification_targets(labels)
+        if infer_dtype(given[0]) not in ("categorical", "interval", "period", "date", "time"):
+            check_classification_targets(labels)  # which knows only text and whole numbers
         found, codes = np.unique(labels, return_inverse=True)
+        if isinstance(found[0], str):
+            _check_spellings(found.tolist())
         self._restore_labels(found, len(columns))
         return codes.reshape(labels.shape)
 
@@ -132,12 +139,31 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
 
     def _describe_targets(self) -> dict[str, Any]:
         columns = len(self.classes_) if self._is_multilabel else 1
+        if isinstance(self._labels[0], pd.Interval):
+            bins = pd.IntervalIndex(self._labels)
+            ends = [labels_to_json(np.asarray(end)) for end in (bins.left, bins.right)]
+            return {"intervals": ends, "closed": bins.closed, "columns": columns}
         return {"labels": labels_to_json(self._labels), "columns": columns}
 
     def _restore_targets(self, description: dict[str, Any]) -> None:
-        labels = np.asarray(labels_from_json(description["labels"]))
-        self._restore_labels(labels, description["columns"])
+        if "intervals" in description:
+            ends = map(labels_from_json, description["intervals"])
+            labels = pd.IntervalIndex.from_arrays(*ends, description["closed"])
+        else:
+            labels = labels_from_json(description["labels"])
+        self._restore_labels(np.asarray(labels), description["columns"])
 
     def _restore_labels(self, labels: np.ndarray, columns: int) -> None:
         self._labels, self._is_multilabel = labels, columns > 1
         self.classes_ = np.arange(columns) if columns > 1 else labels
+
+
+def _check_spellings(labels: list[str]) -> None:
+    """Labels are answered as they were given, so doubtful ones are pointed out and not merged."""
+    warn_of_respellings("y has labels", labels, labels)
+    if blank := [label for label in labels if label.strip() in ("", "nan", "NaN", "<NA>")]:
+        warnings.warn(
+            f"y has the label {blank[0]!r}, which counts as a class. If it stands for a missing "
+            "label, drop those rows.",
+            stacklevel=5,
+        )

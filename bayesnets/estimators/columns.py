@@ -1,12 +1,11 @@
 """Read a table of any kind as columns of numbers, times or categories."""
 
 import datetime
-import re
 import unicodedata
 from collections import Counter
 from decimal import Decimal
 from numbers import Real
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,19 +13,22 @@ import torch
 from pandas.api.types import infer_dtype
 from sklearn.utils import check_array
 
-Kind = Literal["numbers", "times", "zoned times", "categories"]
+from bayesnets.predictive.arrays import to_numpy
 
-_NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
-_TIMES = {"datetime64", "datetime", "date", "period"}
-_DURATIONS = {"timedelta64", "timedelta"}
+# By pandas' name for what a column holds. All else is "categories".
+_KINDS = {
+    **dict.fromkeys(["integer", "floating", "mixed-integer-float", "decimal", "empty"], "numbers"),
+    **dict.fromkeys(["timedelta64", "timedelta"], "durations"),
+    **dict.fromkeys(["datetime64", "datetime", "date", "period"], "times"),
+    "boolean": "booleans",
+    "time": "times of day",
+}
+TIMES = {
+    "times": "times without a time zone",
+    "zoned times": "times with a time zone",
+    "times of day": "times of day",
+}
 _SCALARS = (str, bytes, Real, Decimal, np.bool_, datetime.date, datetime.time, pd.Interval)
-
-# Digits with any separators, sign, currency, exponent or short unit; dates and times match too.
-_LOOKS_NUMERIC = (
-    r"(?:[A-Z]{3} )?[-+−(<>~'=\"$€£¥\s]*[.,]?\d[-+\d\s.,'’/:TZeE]*(?:[%)\"$€£¥]|\s\S{1,4})?"
-)
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_LOOKS_LIKE_A_DATE = rf"(?:\w+, )?(?:\d+[-/ .]+)?{_MONTH}[-/ ]\d[-\d\s,/:]*"
 
 
 class Table(NamedTuple):
@@ -63,10 +65,12 @@ class Table(NamedTuple):
 
 def _as_array(x: Any) -> Any:
     if isinstance(x, torch.Tensor):
-        return x.numpy(force=True)
+        return to_numpy(x)
     if isinstance(x, list | tuple) and np.asarray(x).dtype.kind in "US":
         return np.array(x, dtype=object)  # or else the numbers beside the text would become text
-    return np.where(x.mask, np.nan, x.data) if np.ma.is_masked(x) else x
+    if np.ma.is_masked(x):
+        return np.where(x.mask, np.nan, x.data if x.dtype.kind in "biuf" else x.data.astype(object))
+    return x
 
 
 def _from_polars(column: Any) -> pd.Series:
@@ -80,53 +84,29 @@ def _from_polars(column: Any) -> pd.Series:
     return series.astype("category") if is_declared else series
 
 
-def kind_of(name: str, column: pd.Series) -> Kind:
-    """Decide what a training column holds. Text must be plainly categories to be taken as such."""
-    inferred = infer_dtype(column.dropna())
-    if inferred in _NUMBERS | _DURATIONS:
-        return "numbers"
-    if inferred in _TIMES:
-        return "zoned times" if _is_zoned(column) else "times"
-    if inferred != "categorical":
-        _check_is_categories(name, column)
-    return "categories"
+def kind_of(column: pd.Series) -> str:
+    """Say what a column holds: one of ``_KINDS``, "zoned times" or "categories"."""
+    present = column.dropna()
+    kind = _KINDS.get(infer_dtype(present), "categories")
+    is_zoned = kind == "times" and any(getattr(time, "tzinfo", None) for time in present.iloc[:1])
+    return "zoned times" if is_zoned else kind
 
 
-def _check_is_categories(name: str, column: pd.Series) -> None:
-    counts = pd.Series(as_categories(name, column)).value_counts()
-    if counts.empty:
-        return
-    pattern = re.compile(f"{_LOOKS_NUMERIC}|{_LOOKS_LIKE_A_DATE}")
-    numeric = np.array([bool(pattern.fullmatch(text)) for text in counts.index])
-    cure = "If they are categories, give the column a categorical dtype."
-    if numeric.mean() > 0.5 or counts[numeric].sum() >= 0.8 * counts.sum():
-        unreadable = counts.index[pd.isna(pd.to_numeric(counts.index, errors="coerce"))]
-        examples = list((unreadable if len(unreadable) else counts.index)[:3])
-        raise ValueError(
-            f"Column {name!r} is text, but nearly all its values look like numbers or dates; it "
-            f"holds {examples}. Convert it, as with read_csv's decimal=, thousands=, na_values= "
-            f"or parse_dates=. {cure}"
-        )
-    if len(counts) >= max(8, 0.9 * counts.sum()):
-        raise ValueError(
-            f"Column {name!r} is text with a different value in nearly every row, such as "
-            f"{counts.index[0]!r}, so nothing can be learned from it. Drop it, or derive features "
-            f"from it. {cure}"
-        )
+def undeclared(column: pd.Series) -> pd.Series:
+    """Return a categorical column as its plain values."""
+    return column.astype(object) if isinstance(column.dtype, pd.CategoricalDtype) else column
 
 
 def as_numbers(name: str, column: pd.Series) -> np.ndarray:
     """Return floats, with NaN for a missing value. Durations are in seconds."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        column = column.astype(object)
-    inferred = infer_dtype(column.dropna()) if column.dtype.kind not in "biuf" else "floating"
-    if inferred in _DURATIONS:
+    column = undeclared(column)
+    if (kind := kind_of(column)) == "durations":
         column = pd.to_timedelta(column).dt.total_seconds()
-    elif inferred not in _NUMBERS and column.notna().any():
+    elif kind not in ("numbers", "booleans") and column.notna().any():
         present = column.dropna()
-        odd = present[pd.to_numeric(present, errors="coerce").isna()]
+        odd = present.iloc[pd.to_numeric(present.astype(str), errors="coerce").isna().argmax()]
         raise ValueError(
-            f"Column {name!r} must hold numbers, but holds {[*odd[:1], present.iloc[0]][0]!r}. "
+            f"Column {name!r} must hold numbers, but holds {odd!r}. "
             "Convert it, and mark missing values as NaN."
         )
     if column.isna().all():
@@ -140,23 +120,37 @@ def as_numbers(name: str, column: pd.Series) -> np.ndarray:
     return values
 
 
-def as_seconds(name: str, column: pd.Series, zoned: bool) -> np.ndarray:
-    """Return seconds since 1970, with NaN for a missing time."""
+def as_seconds(name: str, column: pd.Series, kind: str) -> np.ndarray:
+    """Return seconds since 1970, or since midnight, with NaN for a missing time."""
+    column = undeclared(column)
     if column.isna().all():
         return np.full(len(column), np.nan)
-    if infer_dtype(column.dropna()) not in _TIMES or _is_zoned(column) != zoned:
-        raise ValueError(
-            f"Column {name!r} held times {'with' if zoned else 'without'} a time zone at fitting, "
-            f"but now holds {column.dropna().iloc[0]!r}. Convert it as you did then."
-        )
-    if isinstance(column.dtype, pd.PeriodDtype):
-        column = column.dt.to_timestamp()
-    times = pd.to_datetime(column, utc=True).dt.tz_localize(None).to_numpy("datetime64[us]")
-    return (times - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+    if kind_of(column) != kind:
+        raise changed_kind(name, TIMES[kind], column)
+    if column.dtype.kind == "M":
+        return _since_1970(pd.to_datetime(column, utc=True).dt.tz_localize(None).to_numpy())
+    codes, values = pd.factorize(column)  # one by one, as pandas may stop at the year 2262
+    return np.array([*map(_seconds, values), np.nan])[codes]
 
 
-def _is_zoned(column: pd.Series) -> bool:
-    return getattr(column.dropna().iloc[0], "tzinfo", None) is not None
+def _seconds(time: Any) -> float:
+    if isinstance(time, datetime.time):
+        return 3600 * time.hour + 60 * time.minute + time.second + time.microsecond / 1e6
+    if isinstance(time, pd.Period):
+        return float(time.asfreq("s", "start").ordinal)
+    return float(_since_1970(pd.Timestamp(time).to_datetime64()))
+
+
+def _since_1970(times: Any) -> np.ndarray:
+    return (times.astype("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+
+
+def changed_kind(name: str, held: str, column: pd.Series) -> ValueError:
+    """Return the error for a column that is not of the kind that it was fitted as."""
+    return ValueError(
+        f"Column {name!r} held {held} at fitting, but now holds "
+        f"{column.dropna().iloc[:3].tolist()}. Convert it as you did then."
+    )
 
 
 def as_categories(name: str, column: pd.Series) -> np.ndarray:
@@ -180,6 +174,7 @@ def _text(value: Any) -> str | None:
 
 def target_columns(y: Any) -> dict[str, pd.Series]:
     """Read one target or several, and refuse missing ones."""
+    y = pd.Series(y) if isinstance(y, pd.Categorical) else y
     if hasattr(y, "to_frame"):
         table = Table.of(y.to_frame())
     elif (array := np.asarray(_as_array(y))).ndim == 1:

@@ -6,18 +6,21 @@ saved estimator depends on neither pickle nor a version of scikit-learn.
 
 import warnings
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from bayesnets.estimators import columns
+from bayesnets.estimators import columns, text
 from bayesnets.estimators.columns import Table
 
 _CYCLES = {"day": 86_400.0, "week": 7 * 86_400.0, "year": 365.2425 * 86_400}
 _MOST_CATEGORIES = 100
 _LONG_TAIL = 4.5  # interquartile ranges from the median; a million Normal values reach about 3.7
+_FAR = 20  # times as far from the mean as any training value
+_NEARLY_CONSTANT = 1e-3  # a spread below this share of the mean
 
 
 def centre_and_spread(values: np.ndarray, weight: np.ndarray | None) -> tuple[float, float]:
@@ -30,6 +33,15 @@ def centre_and_spread(values: np.ndarray, weight: np.ndarray | None) -> tuple[fl
     return float(size * scaler.mean_[0]), float(size * spread if spread > 1e-14 else 0)
 
 
+def wild_rows(values: np.ndarray) -> np.ndarray:
+    """Mark up to a tenth of the rows, if they lie ten times as far from the median as any other."""
+    distance = np.abs(values - np.median(values))
+    ordered = np.sort(distance[distance > 0])  # so that a mass of zeros is no narrow bulk
+    outer = ordered[-(len(ordered) // 10) - 1 :]
+    gaps = np.flatnonzero(outer[1:] / 10 > outer[:-1])
+    return distance > (outer[gaps[0]] if len(gaps) else np.inf)
+
+
 @dataclass
 class Numbers:
     """A standardised column, and what else a network needs to read it.
@@ -37,7 +49,7 @@ class Numbers:
     Attributes
     ----------
     kind
-        Numbers, or times in seconds.
+        What the column holds. Durations and times are read in seconds.
     has_gaps
         Whether values were missing in training. They become the mean, and a feature marks them.
     tail
@@ -46,6 +58,9 @@ class Numbers:
         For times, the calendar cycles that get a sine and a cosine.
     scaling
         The centre and spread of each feature. A constant has no spread, and is always zero.
+    extents
+        The largest size of each feature in training. None if there were no values, and in files
+        from before it was kept: new values are then taken as they come.
     """
 
     kind: str
@@ -53,22 +68,34 @@ class Numbers:
     tail: list[float] | None
     cycles: list[str]
     scaling: list[tuple[float, float]]
+    extents: list[float] | None = None
 
     @classmethod
     def fit(
         cls, name: str, column: pd.Series, kind: str, weight: np.ndarray | None, tails: bool
-    ) -> "Numbers":
+    ) -> Self:
         """Learn the encoding of a training column."""
-        encoder = cls(kind, False, None, [], [])
+        encoder: Self = cls(kind, False, None, [], [])
         values = encoder._read(name, column)
         present = ~np.isnan(values)
         values, weight = values[present], None if weight is None else weight[present]
         encoder.has_gaps = not present.all()
-        if kind != "numbers":
+        if kind == "times of day":
+            encoder.cycles = ["day"]
+        elif kind in columns.TIMES:
             encoder.cycles = [c for c, length in _CYCLES.items() if _goes_round(values, length)]
-        elif tails and len(values):
+        if tails and len(values):
             encoder.tail = _long_tail(values)
         encoder.scaling = [centre_and_spread(view, weight) for view in encoder._views(values)]
+        if len(values):
+            encoder.extents = np.abs(encoder._standardised(values)).max(1).tolist()
+        if len(values) and not encoder.tail and (wild := wild_rows(values)).any():
+            odd = column[present][wild]
+            warnings.warn(
+                f"Column {name!r} holds {odd.iloc[0]} in row {odd.index[0]}, so far from most of "
+                "its values that they look alike. If it stands for unknown, mark it as missing.",
+                stacklevel=2,
+            )
         return encoder
 
     def names(self, name: str) -> list[str]:
@@ -87,16 +114,55 @@ class Numbers:
                 "for them, so the predictions for those rows are too sure.",
                 stacklevel=2,
             )
-        features = [
-            np.where(missing, 0, (view - centre) / (spread or np.inf))
-            for view, (centre, spread) in zip(self._views(values), self.scaling, strict=True)
-        ]
-        return np.column_stack(features + [missing] * self.has_gaps)
+        features = self._standardised(values)
+        if self.extents is not None:
+            self._check_kind(name, column, values[~missing])
+            features[:, self._set_aside(name, column, features[0], self.extents[0])] = 0
+            # Rows stamped at about one hour make a wave's spread tiny, and any other hour huge.
+            waves = slice(1 + bool(self.tail), None)
+            bound = np.array(self.extents)[waves, None] + 2
+            features[waves] = features[waves].clip(-bound, bound)
+        return np.column_stack([*np.where(missing, 0, features), *[missing] * self.has_gaps])
 
     def _read(self, name: str, column: pd.Series) -> np.ndarray:
-        if self.kind == "numbers":
-            return columns.as_numbers(name, column)
-        return columns.as_seconds(name, column, zoned=self.kind == "zoned times")
+        if self.kind in columns.TIMES:
+            return columns.as_seconds(name, column, self.kind)
+        return columns.as_numbers(name, column)
+
+    def _check_kind(self, name: str, column: pd.Series, values: np.ndarray) -> None:
+        """Numbers, booleans and durations all read as floats, but mean the same only as 0 and 1."""
+        kinds = {self.kind, columns.kind_of(columns.undeclared(column))}
+        are_flags = np.isin(values, (0, 1)).all() and 0 <= self.scaling[0][0] <= 1
+        if len(values) and len(kinds) > 1 and ("durations" in kinds or not are_flags):
+            raise columns.changed_kind(name, self.kind, column)
+
+    def _set_aside(
+        self, name: str, column: pd.Series, feature: np.ndarray, extent: float
+    ) -> np.ndarray:
+        """Warn of values far from all in training, and return the rows to leave at the mean.
+
+        A constant column is ignored. One that hardly varied says as little about values far away.
+        """
+        far, (centre, spread) = np.abs(feature) > _FAR * extent, self.scaling[0]
+        is_ignored = self.kind == "numbers" and spread < _NEARLY_CONSTANT * abs(centre)
+        if far.any():
+            outcome = (
+                "It was nearly constant then, so its mean stands in for such values."
+                if is_ignored
+                else "Predictions for such rows mean little."
+            )
+            warnings.warn(
+                f"Column {name!r} holds {column.iloc[far.argmax()]} in row "
+                f"{column.index[far.argmax()]}, far beyond all its values in training. {outcome} "
+                "Check its units, and mark unknown values as missing.",
+                stacklevel=2,
+            )
+        return far & is_ignored
+
+    def _standardised(self, values: np.ndarray) -> np.ndarray:
+        """Return an array of shape ``(features, rows)``."""
+        centre, spread = np.transpose(self.scaling)[..., None]
+        return (np.array(self._views(values)) - centre) / np.where(spread, spread, np.inf)
 
     def _views(self, values: np.ndarray) -> list[np.ndarray]:
         logarithm = [np.arcsinh((values - self.tail[0]) / self.tail[1])] if self.tail else []
@@ -142,11 +208,13 @@ class Categories:
     @classmethod
     def fit(cls, name: str, column: pd.Series) -> "Categories":
         """Learn the encoding of a training column."""
+        if infer_dtype(column.dropna()) not in ("categorical", "interval"):
+            text.check_is_categories(name, pd.Series(columns.as_categories(name, column)))
         encoder = OneHotEncoder(max_categories=_MOST_CATEGORIES + 1)
         encoder.fit(cls._read(name, column)[:, None])
         rare = encoder.infrequent_categories_[0]
         known = sorted(set(encoder.categories_[0]) - set(() if rare is None else rare))
-        _warn_of_respellings(name, known, set(known))
+        text.warn_of_respellings(f"Column {name!r} has categories", known, known)
         return cls(known)
 
     def names(self, name: str) -> list[str]:
@@ -156,30 +224,34 @@ class Categories:
 
     def __call__(self, name: str, column: pd.Series) -> np.ndarray:
         """Return the features, of shape ``(rows, features)``."""
-        text = self._read(name, column)
-        codes = pd.Index(self.known).get_indexer(text)
+        values = self._read(name, column)
+        codes = pd.Index(self.known).get_indexer(values)
         if (codes < 0).any():
-            _warn_of_respellings(name, self.known, set(text[codes < 0]))
+            self._check_unseen(name, column, pd.Series(values[values != ""]).value_counts())
         return np.eye(len(self.known) + 1, dtype=bool)[codes]  # the code -1 is the last feature
+
+    def _check_unseen(self, name: str, column: pd.Series, counts: pd.Series) -> None:
+        """A new category is ordinary. A column that is now written another way is not."""
+        known = [value for value in self.known if value]
+        if known and columns.kind_of(column) != "categories":
+            layouts = set(map(text.layout, known))
+            layouts |= {layout.removesuffix(".0") for layout in layouts}  # 2.0 is read as "2"
+            if counts[counts.index.map(text.layout).isin(layouts)].sum() < counts.sum() / 2:
+                raise columns.changed_kind(name, f"categories such as {known[:3]}", column)
+        unseen = counts.index.difference(known)
+        text.warn_of_respellings(f"Column {name!r} has categories", known, unseen)
+        if len(unseen) == len(counts) > 1 and counts.sum() >= 10:
+            warnings.warn(
+                f"Column {name!r} holds none of its categories from training, such as {known[:3]}, "
+                f"but {list(unseen[:3])}, which all count as one. If they were renamed or binned "
+                "anew, name them as in training.",
+                stacklevel=2,
+            )
 
     @staticmethod
     def _read(name: str, column: pd.Series) -> np.ndarray:
-        text = columns.as_categories(name, column)
-        return np.where(pd.isna(text), "", text)
-
-
-def _warn_of_respellings(name: str, known: list[str], values: set[str]) -> None:
-    """Point out values that differ from a known one only in case or a full stop."""
-    spellings = {value.casefold().rstrip("."): value for value in known if value}
-    pairs = [
-        (value, spellings.get(value.casefold().rstrip("."), value)) for value in sorted(values)
-    ]
-    if alike := [pair for pair in pairs if pair[0] != pair[1]]:
-        warnings.warn(
-            f"Column {name!r} has categories that are spelled almost alike, and count as "
-            f"different: {alike[:3]}. If they mean the same, give them one spelling.",
-            stacklevel=2,
-        )
+        values = columns.as_categories(name, column)
+        return np.where(pd.isna(values), "", values)
 
 
 @dataclass
@@ -194,7 +266,7 @@ class Features:
         """Learn from training rows. Without ``tails``, a full column of numbers is one feature."""
         encoders: dict[str, Numbers | Categories] = {}
         for name, column in table.columns.items():
-            kind = columns.kind_of(name, column)
+            kind = columns.kind_of(column)
             if kind == "categories":
                 encoders[name] = Categories.fit(name, column)
             else:

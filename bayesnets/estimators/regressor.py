@@ -1,10 +1,10 @@
 """The regressor: standardise the targets, and answer in their own units."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
@@ -13,8 +13,8 @@ from bayesnets import nn
 from bayesnets.analysis.conformal import SplitConformal
 from bayesnets.estimators.base import BayesianEstimator, Targets
 from bayesnets.estimators.checks import count_outputs
-from bayesnets.estimators.columns import as_numbers, target_columns
-from bayesnets.estimators.features import centre_and_spread
+from bayesnets.estimators.columns import as_numbers, kind_of, target_columns
+from bayesnets.estimators.features import centre_and_spread, wild_rows
 from bayesnets.estimators.models import FlooredStudentT, least_noise
 from bayesnets.predictive.predictive import Predictive
 
@@ -96,7 +96,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
 
     def _read_targets(self, y: Any) -> np.ndarray:
         columns = target_columns(y)
-        if any(pd.api.types.is_timedelta64_dtype(column) for column in columns.values()):
+        if "durations" in map(kind_of, columns.values()):
             raise ValueError("y holds durations. Convert them to the unit that you want back.")
         values = np.column_stack([as_numbers(name, column) for name, column in columns.items()])
         return values[:, 0] if len(columns) == 1 else values
@@ -105,14 +105,17 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
         y, likelihood = y.reshape(len(y), -1), self.likelihood
         self._units = None
         if likelihood is None or type(likelihood) in _LOCATION_AND_SCALE:
-            centre, spread = np.transpose([centre_and_spread(column, weight) for column in y.T])
+            has_tails = likelihood is None or isinstance(likelihood, nn.StudentT)
+            names = ["y"] if y.shape[1] == 1 else [f"y[:, {n}]" for n in range(y.shape[1])]
+            units = [_units(*target, weight, has_tails) for target in zip(names, y.T, strict=True)]
+            centre, spread = np.transpose(units)
             # A constant target has no unit of its own, and a tiny one predicts that constant.
             spread = np.where(spread > 0, spread, 1e-6 * np.where(centre == 0, 1, np.abs(centre)))
             if isinstance(likelihood, nn.Gaussian | nn.StudentT) and likelihood.scale:
                 spread[:] = spread.max()  # one noise for all targets needs one unit
                 likelihood = replace(likelihood, scale=float(likelihood.scale / spread[0]))
             self._units = {"shift": centre.tolist(), "scale": spread.tolist()}
-            y = (y - centre) / spread
+            y = ((y - centre) / spread).clip(-_FARTHEST, _FARTHEST)
         if likelihood is None:
             likelihood = FlooredStudentT(tuple(map(least_noise, torch.tensor(y.T).float())))
         elif isinstance(likelihood, nn.Bernoulli | nn.Categorical):
@@ -135,6 +138,29 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
 
 
 _LOCATION_AND_SCALE = (nn.Gaussian, nn.HeteroscedasticGaussian, nn.StudentT)
+_FARTHEST = 1e4  # deviations: a wild target says no more beyond this, and its square may overflow
+
+
+def _units(
+    name: str, y: np.ndarray, weight: np.ndarray | None, has_tails: bool
+) -> tuple[float, float]:
+    """Return a target's centre and spread, without a few wild values that the noise can absorb.
+
+    They would otherwise set the unit, and with it the priors and the least noise, for every row.
+    """
+    wild = wild_rows(y)
+    if not wild.any():
+        return centre_and_spread(y, weight)
+    is_absorbed = has_tails and wild.sum() <= max(1, len(y) // 50)
+    outcome = "count as outliers" if is_absorbed else "may spoil the predictions for all rows"
+    warnings.warn(
+        f"{name} is {y[wild][0]:g} or the like in {wild.sum()} row(s), while all others lie "
+        f"between {y[~wild].min():.3g} and {y[~wild].max():.3g}. Those rows {outcome}. Drop them "
+        "if the value stands for unknown; if it is real, consider fitting a logarithm of y.",
+        stacklevel=2,
+    )
+    kept = ~wild if is_absorbed else slice(None)
+    return centre_and_spread(y[kept], None if weight is None else weight[kept])
 
 
 def _as_gaussian(summary: np.ndarray) -> Predictive:

@@ -39,6 +39,27 @@ def test_labels_round_trip_and_analysis_accepts_them(labels, form):
     assert bn.analysis.ece(model.predict_dist(x), form(y)) < 0.1
 
 
+def test_intervals_are_labels_and_survive_a_file(tmp_path):
+    x, codes = blobs(3)
+    y = pd.cut(5 * codes, [-np.inf, 2, 10, np.inf], right=False)
+    classifier().fit(x, y).save(tmp_path / "model.nc")
+    assert bn.BayesianClassifier.load(tmp_path / "model.nc").predict(x).tolist() == list(y)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["cat", "cat ", "dog"], "spelled almost alike.*'cat', 'cat '"),
+        (["cat", "Dog", "dog"], "spelled almost alike.*'Dog', 'dog'"),
+        (["cat", "", "dog"], "the label '', which counts as a class"),
+    ],
+)
+def test_doubtful_labels_warn_and_stay_as_given(labels, message):
+    x, codes = blobs(3)
+    with pytest.warns(UserWarning, match=message):
+        assert classifier().fit(x, np.array(labels)[codes]).classes_.tolist() == sorted(labels)
+
+
 def test_an_unknown_label_is_named():
     x, codes = blobs(2)
     pred = classifier().fit(x, np.array(["cat", "dog"])[codes]).predict_dist(x[:2])

@@ -1,3 +1,4 @@
+import datetime as dt
 import io
 import json
 from decimal import Decimal
@@ -15,6 +16,9 @@ from sklearn.preprocessing import StandardScaler
 from bayesnets.estimators.columns import Table
 from bayesnets.estimators.features import Features
 from tests.estimators.cases import line, shops
+
+pytestmark = pytest.mark.filterwarnings("error")
+NOISE = np.random.default_rng(0).normal(size=40)
 
 
 def encode(train, new=None, weight=None):
@@ -140,6 +144,7 @@ def test_an_instant_is_the_same_in_every_time_zone_but_needs_one():
         (["1", "2", "?", "?", "?", "?"], r"\?"),
         ([1.5, 2, "n/a", 2, 2], "n/a"),
         (["$1,200", "$900"] * 3, "1,200"),
+        (["₹12", "15 ₽"] * 3, "₹12"),
         (["12 kg", "15 kg", "9 kg"] * 3, "12 kg"),
         (["2024-01-31", "2024-02-01"] * 3, "2024-01-31"),
         (["12 Feb 2020", "March 3, 2021"] * 3, "12 Feb 2020"),
@@ -189,3 +194,117 @@ def test_the_encoding_survives_json():
     features = Features.fit(table, None)
     restored = Features.from_json(json.loads(json.dumps(features.to_json())))
     np.testing.assert_array_equal(restored(table), features(table))
+
+
+@pytest.mark.parametrize("form", ["{}lb", "{} weeks", "CHF {}", "{}°F", "{:02}Mar2021", "May{}"])
+def test_text_that_holds_digits_in_most_rows_warns(form):
+    with pytest.warns(UserWarning, match="'a' is text that holds digits"):
+        encode(frame([form.format(n) for n in range(1, 21)] * 2))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *([form.format(n) for n in range(30)] for form in ("A{}", "type_{}", "SKU-{}")),
+        *([f"{word} {n}" for n in range(8)] for word in ("Ward", "ICU", "Market")),
+        ["1st", "2nd", "3rd"],
+        ["≥65", "<65"],
+        ["A+", "A-", "A"],
+        list(pd.interval_range(0, 20)),
+    ],
+)
+def test_ordinary_categories_are_quiet(values):
+    assert encode(frame(values * 2)).shape[1] == len(values) + 1
+
+
+@pytest.mark.parametrize(
+    ("train", "new"),
+    [
+        (frame(["01", "02"], dtype="category"), frame(NOISE)),
+        (frame([1, 2], dtype="category"), frame(pd.date_range("2020", periods=1))),
+        (frame(["no", "yes"]), frame([True])),
+        (frame(["no", "yes"]), pl.DataFrame({"a": [1]})),
+        (frame(pd.cut(NOISE, 3)), frame(NOISE)),
+        (frame(NOISE), frame(pd.to_timedelta(NOISE, "D"))),
+        (frame(pd.to_timedelta(NOISE, "D")), frame([1.0])),
+        (frame(NOISE > 0), frame(NOISE)),
+        (frame(40 + NOISE), frame(NOISE > 0)),
+        (frame([dt.time(9), dt.time(10)]), frame([dt.datetime(2020, 1, 1, 9)])),
+    ],
+)
+def test_a_column_of_another_kind_is_refused(train, new):
+    with pytest.raises(ValueError, match=r"'a' held .* at fitting, but now holds"):
+        encode(train, new)
+
+
+def test_the_same_values_in_another_dtype_are_the_same_features():
+    flags, codes = frame(NOISE > 0), frame(["1", "2"], dtype="category")
+    pd.testing.assert_frame_equal(encode(flags, flags.astype(int)), encode(flags))
+    pd.testing.assert_frame_equal(encode(codes, frame([1, 2])), encode(codes))
+    assert encode(codes, frame([9]))["a (other)"].all()
+
+
+@pytest.mark.parametrize(
+    ("train", "new", "message"),
+    [
+        (frame(["02134", "10001"], dtype="category"), frame([2134, 10001]), "'2134', '02134'"),
+        (frame(["São Paulo", "Rio"]), frame(["sao_paulo"]), "spelled almost alike"),
+        (frame(["M", "F"]), frame(["male", "female"] * 5), "none of its categories"),
+        (frame(pd.cut(NOISE, 3)), frame(pd.cut(NOISE + 0.1, 3)), "none of its categories"),
+    ],
+)
+def test_categories_under_other_names_warn(train, new, message):
+    with pytest.warns(UserWarning, match=message):
+        encode(train, new)
+
+
+def test_a_far_value_warns_and_a_nearly_constant_column_ignores_it():
+    with pytest.warns(UserWarning, match="'a' holds 999.0 in row 1, far beyond"):
+        found = encode(frame(NOISE), frame([0.0, 999.0]))
+    assert found["a"][1] == pytest.approx((999 - NOISE.mean()) / NOISE.std())
+    steady = frame(20 + 1e-7 * NOISE)
+    np.testing.assert_allclose(encode(steady)["a"], stats.zscore(NOISE), atol=1e-6)
+    with pytest.warns(UserWarning, match="nearly constant"):
+        assert not encode(steady, frame([20.1])).to_numpy().any()
+
+
+def test_a_wave_that_hardly_varied_stays_small_at_other_hours():
+    stamps = pd.date_range("2024-01-01 06:00", periods=40) + pd.to_timedelta(NOISE, "s")
+    hours = pd.date_range("2024-01-10", periods=48, freq="h")
+    assert encode(frame(stamps), frame(hours)).abs().max(axis=None) < 8
+
+
+@pytest.mark.parametrize(
+    "form",
+    [frame, lambda days: pl.DataFrame({"a": days}), lambda days: np.array(days, "M8[D]")[:, None]],
+)
+def test_the_last_day_of_9999_leaves_other_dates_apart(form):
+    days = [dt.date(2021, 3, day) for day in range(1, 31)]
+    found = encode(form([*days, dt.date.max])).to_numpy()
+    ordinals = [day.toordinal() for day in [*days, dt.date.max]]
+    np.testing.assert_allclose(found[:, 0], stats.zscore(ordinals))
+    assert (np.diff(found[:, 1]) > 0).all()
+    assert np.ptp(found[:-1, 1]) > 1
+
+
+def test_a_wild_value_warns_where_no_logarithm_helps():
+    with pytest.warns(UserWarning, match="'a' holds 999 in row 40"):
+        encode(frame([1, 2, 3, 4, 5] * 8 + [999]))
+
+
+@pytest.mark.parametrize("form", [frame, lambda times: pl.DataFrame({"a": times})])
+def test_times_of_day_go_round(form):
+    found, hours = encode(form([dt.time(hour, 30) for hour in range(24)])), np.arange(24) + 0.5
+    np.testing.assert_allclose(found["a"], stats.zscore(hours))
+    expected = stats.zscore(np.cos(2 * np.pi * hours / 24))
+    np.testing.assert_allclose(found["a (cos day)"], expected, atol=1e-5)
+
+
+def test_a_column_of_missing_times_is_ignored():
+    assert not encode(frame(pd.to_datetime([None] * 3)))["a"].any()
+
+
+def test_an_encoding_without_extents_takes_values_as_they_come():
+    state = {"kind": "numbers", "has_gaps": False, "tail": None, "cycles": [], "scaling": [[60, 2]]}
+    features = Features.from_json({"encoders": {"a": state}, "is_named": True})
+    assert features(Table.of(frame(pd.to_timedelta([1], "h")))).tolist() == [[1770]]

@@ -78,6 +78,26 @@ def test_a_constant_target_is_predicted():
     np.testing.assert_allclose(regressor().fit(x, np.full(60, 3e6)).predict(x), 3e6, rtol=1e-6)
 
 
+@pytest.mark.parametrize("wild", [-9999, 1e30])
+def test_one_wild_target_leaves_the_other_rows_their_intervals(wild):
+    (x, y), (new, truth) = line(300), line(300, seed=1)
+    y[5] = wild
+    model = regressor(method=bn.infer.MAP(steps=300, lr=0.1), likelihood=None)
+    with pytest.warns(UserWarning, match="in 1 row.*count as outliers"):
+        lower, upper = model.fit(x, y).predict_interval(new)
+    assert np.median(upper - lower) == pytest.approx(2 * stats.norm.ppf(0.95) * 0.5, rel=0.35)
+    assert np.mean((lower < truth) & (truth < upper)) > 0.85
+    with pytest.warns(UserWarning, match=r"y\[:, 1\] is .*may spoil"):
+        regressor().fit(x, np.c_[truth, y])
+
+
+@pytest.mark.filterwarnings("error")
+def test_skewed_and_mostly_zero_targets_are_not_wild():
+    x, _ = line(200)
+    for y in (np.exp(1.5 * x[:, 0]), np.where(x[:, 0] > 1.5, 1000 * x[:, 0], 0)):
+        regressor(method=bn.infer.MAP(steps=1)).fit(x, y)
+
+
 def test_conformal_intervals_cover_at_any_level_although_the_model_is_wrong():
     (x, y), (new, truth) = line(4000), line(4000, seed=1)
     options = {"likelihood": bn.nn.Gaussian(scale=0.05), "method": bn.infer.MAP(steps=40, lr=0.1)}
