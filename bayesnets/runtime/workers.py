@@ -1,7 +1,7 @@
 """Spread a loop's chains over joblib's workers: processes, or a Dask cluster."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from bayesnets.process import LOCK
 from bayesnets.runtime.loop import Callback, Progress, Stepper, joined, run_round
@@ -24,14 +24,18 @@ def spread_round(
 ) -> Progress:
     """Advance each chain in a task of its own."""
     from joblib import Parallel, delayed
+    from joblib.parallel import MultiprocessingBackend, get_active_backend
 
     def task(chain: int) -> Callable[[], Progress]:
         own = Progress(progress.step, [progress.states[chain]], [progress.memories[chain]], [])
         # A closure, since Dask moves large arguments to one worker, and loses them with it.
         return lambda: _work(make_stepper, chain, watch, own, end)
 
+    # That backend cannot pickle a local model, and forks, after which JAX and OpenMP hang.
+    forks = isinstance(get_active_backend()[0], MultiprocessingBackend)
+    parallel = Parallel(count_workers(), backend="loky") if forks else Parallel()
     with _waiting():
-        done = Parallel()(delayed(task(chain))() for chain in range(len(progress.states)))
+        done = parallel(delayed(task(chain))() for chain in range(len(progress.states)))
     return Progress(
         end,
         [chain.states[0] for chain in done],
@@ -49,9 +53,14 @@ def _work(
 
 @contextmanager
 def _waiting() -> Iterator[None]:
-    """Give up the fit's turn, as a Dask worker may be a thread of this very process."""
-    LOCK.release()
+    """Let go of the lock, if this thread has it: a Dask worker may be another of its threads."""
+    depth = 0
+    with suppress(RuntimeError):  # no longer held
+        while True:
+            LOCK.release()
+            depth += 1
     try:
         yield
     finally:
-        LOCK.acquire()
+        for _ in range(depth):
+            LOCK.acquire()
