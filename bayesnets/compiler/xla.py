@@ -1,40 +1,215 @@
-"""What every compiled run needs: a cache of programs, lanes to run them in, and a backstop."""
+"""Run a pure torch function in XLA, mapped or looped. Torch tensors go in and come out.
 
-from collections.abc import Callable, Hashable, Sequence
+Programs are cached by their tapes, and compared with torch before they are trusted.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import torch
+from jax import Array, lax
 from joblib import cpu_count
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from bayesnets.compiler.lowering import to_jax, to_torch
+from bayesnets import compiler
+from bayesnets.compiler.derivatives import plain_kernels
+from bayesnets.compiler.lowering import lower
+from bayesnets.compiler.tracing import Tape, trace
 from bayesnets.errors import CompilationError
 
 _PROGRAMS: dict[Hashable, Any] = {}
+_PROGRAMS_LOCK = threading.Lock()
 _MOST_PROGRAMS = 64
 
 
-def cached(key: Hashable, build: Callable[[], Any]) -> Any:
-    """Return the program for a key. Keys are tapes' signatures, which hold shapes but no data."""
-    _PROGRAMS[key] = _PROGRAMS.pop(key) if key in _PROGRAMS else build()
-    if len(_PROGRAMS) > _MOST_PROGRAMS:
-        del _PROGRAMS[next(iter(_PROGRAMS))]  # the one unused for longest
-    return _PROGRAMS[key]
+class CompiledMap:
+    """``vmap(function, (0, None))`` in XLA, for trees of tensors shaped like the examples.
+
+    Raises CompilationError if the function cannot be lowered, or fails the backstop.
+    """
+
+    def __init__(self, function: Callable[[Any, Any], Any], mapped: Any, shared: Any) -> None:
+        inputs, self._form = tree_flatten((tree_map(lambda stacked: stacked[0], mapped), shared))
+        self._device, count = inputs[0].device, len(tree_leaves(mapped))
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            outputs, self._output_form = tree_flatten(
+                function(*tree_unflatten(tensors, self._form))
+            )
+            return outputs
+
+        with running_on(self._device):
+            axes = (None, [0] * count + [None] * (len(inputs) - count))
+            self._program, self._constants = compiled(
+                flat, inputs, ("map", count), lambda tape: jax.jit(jax.vmap(lower(tape), axes))
+            )
+            point = tree_map(displaced, (mapped, shared))
+            found, in_range = self._run(point)
+            if not in_range:  # some of the floats were labels
+                found, in_range = self._run(point := (mapped, shared))
+        check_in_range(in_range)
+        last = tree_leaves((tree_map(lambda stacked: stacked[-1], point[0]), point[1]))
+        check_agreement([stacked[-1] for stacked in found], lambda: flat(*last))
+
+    def __call__(self, mapped: Any, shared: Any) -> Any:
+        """Return the function's outputs, stacked on a first axis of any length.
+
+        Raises ValueError for other shapes or dtypes than the examples', or an index out of range.
+        """
+        with running_on(self._device):
+            outputs, in_range = self._run((mapped, shared))
+        check_in_range(in_range)
+        return tree_unflatten(outputs, self._output_form)
+
+    def _run(self, arguments: tuple) -> tuple[list[Tensor], bool]:
+        tensors = self._form.flatten_up_to(arguments)  # by key, whatever the order of a dict
+        arrays, in_range = self._program(self._constants, list(map(lend, tensors)))
+        return list(map(to_torch, arrays)), bool(np.all(np.asarray(in_range)))
 
 
-def check_device(device: torch.device) -> None:
-    """Refuse a device that JAX cannot reach."""
-    if device.type != "cpu" and (device.type != "cuda" or jax.default_backend() != "gpu"):
-        cure = "; pip install 'jax[cuda13]' adds it" if device.type == "cuda" else ""
-        raise CompilationError(f"JAX has no support for the device {device.type!r}{cure}")
+class CompiledLoop:
+    """Applies a step to each chain's state, a block of steps in one call.
+
+    Raises CompilationError if the step cannot be lowered, or fails the backstop.
+
+    Parameters
+    ----------
+    step
+        A pure function from a state and one step's inputs, both trees of tensors, to the next
+        state and a dict of scalars to record.
+    states
+        Each chain's first state.
+    block
+        ``block(chain, number)`` gives the inputs of some steps, stacked on a first axis.
+    steps
+        Length of the run.
+    in_turn
+        Whether blocks must be made in one thread and only when due, as a DataLoader's must.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        step: Callable[[Any, Any], tuple[Any, dict[str, Tensor]]],
+        states: list[Any],
+        block: Callable[[int, int], Any],
+        steps: int,
+        in_turn: bool,
+    ) -> None:
+        state, self._state_form = tree_flatten(states[0])
+        inputs, input_form = tree_flatten(block(0, 0))
+        lanes = self._lanes = Lanes(len(states), state[0].device, in_turn)
+        self._make_block, self._length, size = block, len(inputs[0]), len(state)
+        self._prepare_until = 0 if in_turn else steps
+
+        def flat_step(*tensors: Tensor) -> list[Tensor]:
+            before = tree_unflatten(tensors[:size], self._state_form)
+            after, records = step(before, tree_unflatten(tensors[size:], input_form))
+            self._names = list(records)
+            return [*tree_leaves(after), torch.stack(list(records.values()))]
+
+        with running_on(lanes.device):
+            self._program, self._constants = compiled(
+                flat_step,
+                [*state, *(stacked[0] for stacked in inputs)],
+                ("loop", lanes.width),
+                lambda tape: _loop_program(tape, lanes),
+            )
+            self._check(flat_step, state, inputs)
+        self._blocks: list[dict[int, list]] = [{} for _ in lanes.groups]
+        self.states = states
+
+    @property
+    def states(self) -> list[Any]:
+        """Each chain's state."""
+        return self._by_chain(self._states)
+
+    @states.setter
+    def states(self, states: list[Any]) -> None:
+        self._states = self._lanes.to_lanes(states)
+
+    def advance(
+        self, start: int, stop: int, looks: Sequence[int]
+    ) -> tuple[dict[str, Tensor], Sequence[list[Any]]]:
+        """Return records of shape ``(chains, steps)``, and each chain's state at each look.
+
+        Raises ValueError if any step meets an index out of range.
+        """
+        length = self._length
+        ends = sorted({*range(start - start % length + length, stop, length), *looks, stop})
+
+        def advance_lane(lane: int) -> tuple[Tensor, list]:
+            state, pieces, seen = self._states[lane], [], []
+            for begin, end in zip([start, *ends], ends, strict=False):
+                number, first = divmod(begin, length)
+                last = first + end - begin
+                state, records, in_range = self._program(
+                    self._constants, state, self._block(lane, number), first, last
+                )
+                if (number + 1) * length < self._prepare_until:
+                    self._block(lane, number + 1)  # made while XLA works on another core
+                # Reading the records waits for them. Otherwise queued blocks would fill the memory.
+                pieces.append(np.asarray(records)[..., first:last, :])
+                check_in_range(in_range)
+                if end in looks:
+                    seen.append(state)
+            self._states[lane] = state
+            return torch.as_tensor(np.concatenate(pieces, -2), device=self._lanes.device), seen
+
+        records, seen = zip(*self._lanes.map(advance_lane), strict=True)
+        columns = torch.stack(self._lanes.part(records)).unbind(-1)
+        by_look = [self._by_chain(lanes) for lanes in zip(*seen, strict=True)]
+        return dict(zip(self._names, columns, strict=True)), by_look
+
+    def _block(self, lane: int, number: int) -> list[Array]:
+        ready = self._blocks[lane]
+        if number not in ready:
+            ready.pop(number - 2, None)
+            blocks = [self._make_block(chain, number) for chain in self._lanes.groups[lane]]
+            ready[number] = self._lanes.to_lane(blocks, lend)
+        return ready[number]
+
+    def _by_chain(self, lanes: Sequence[list[Array]]) -> list[Any]:
+        return [tree_unflatten(chain, self._state_form) for chain in self._lanes.to_chains(lanes)]
+
+    def _check(self, flat_step: Callable, state: list[Tensor], inputs: list[Tensor]) -> None:
+        """Compare one step on both engines, from another state and on another batch."""
+        *after, _ = flat_step(*state, *(stacked[0] for stacked in inputs))
+        lanes, last = self._lanes, self._length - 1
+        block = lanes.to_lane([inputs] * lanes.width, lend)
+        for point in (list(map(displaced, after)), state):
+            lane = lanes.to_lane([point] * lanes.width)
+            found, records, in_range = self._program(self._constants, lane, block, last, last + 1)
+            if np.all(np.asarray(in_range)):
+                break
+        check_in_range(in_range)
+        *found, records = lanes.to_chains([[*found, records]])[0]
+        tick = [stacked[last] for stacked in inputs]
+        check_agreement([*found, records[last]], lambda: flat_step(*point, *tick))
 
 
-def lend(tensor: Tensor) -> Any:
-    """Hand over a tensor that nothing changes while it is in use. On a CPU, that needs no copy."""
-    return tensor.detach().numpy() if tensor.is_cpu else to_jax(tensor)
+def _loop_program(tape: Tape, lanes: "Lanes") -> Callable:
+    """Build the loop. Its bounds are arguments, so any part of a block reuses one compilation."""
+    step, (record_size,) = lower(tape), tape.outputs[-1].shape
+
+    def run(constants: list, state: list, block: list, first: int, last: int) -> tuple:
+        def body(i: Array, carry: tuple) -> tuple:
+            state, records, so_far = carry
+            tick = [lax.dynamic_index_in_dim(stacked, i, keepdims=False) for stacked in block]
+            (*state, record), in_range = step(constants, [*state, *tick])
+            return state, lax.dynamic_update_index_in_dim(records, record, i, 0), so_far & in_range
+
+        records = jnp.zeros((len(block[-1]), record_size), block[-1].dtype)
+        return lax.fori_loop(first, last, body, (state, records, np.True_))
+
+    return jax.jit(lanes.vectorised(run, (None, 0, 0, None, None)))
 
 
 def lane_width(chains: int, device: torch.device) -> int:
@@ -43,13 +218,10 @@ def lane_width(chains: int, device: torch.device) -> int:
 
 
 class Lanes:
-    """Groups of chains that advance together, under ``vmap``.
-
-    Lanes run ``in_turn`` if they read a DataLoader, which draws on the default generator.
-    """
+    """Groups of chains that advance together, under ``vmap``: side by side, or ``in_turn``."""
 
     def __init__(self, chains: int, device: torch.device, in_turn: bool = False) -> None:
-        self.width = lane_width(chains, device)
+        self.device, self.width = device, lane_width(chains, device)
         self.groups = [range(first, first + self.width) for first in range(0, chains, self.width)]
         self._threads = 1 if in_turn else min(len(self.groups), cpu_count())
 
@@ -57,38 +229,94 @@ class Lanes:
         """Return the function of one chain as a function of one lane."""
         return function if self.width == 1 else jax.vmap(function, in_axes)
 
-    def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Return one tensor for each chain of a lane as the lane's own."""
-        return tensors[0] if self.width == 1 else torch.stack(list(tensors))
-
     def part(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return one tensor for each lane as one for each chain."""
         return list(tensors) if self.width == 1 else [row for lane in tensors for row in lane]
 
-    def to_lane(self, trees: Sequence[Any], convert: Callable = to_jax) -> list[jax.Array]:
+    def to_lane(self, trees: Sequence[Any], convert: Callable | None = None) -> list[Array]:
         """Return a tree of tensors for each chain of a lane as the lane's arrays."""
-        return [convert(self.join(leaves)) for leaves in zip(*map(tree_leaves, trees), strict=True)]
+        by_leaf = zip(*map(tree_leaves, trees), strict=True)
+        joined = (leaf[0] if self.width == 1 else torch.stack(leaf) for leaf in by_leaf)
+        return list(map(convert or to_jax, joined))
 
-    def to_lanes(self, trees: Sequence[Any]) -> list[list[jax.Array]]:
+    def to_lanes(self, trees: Sequence[Any]) -> list[list[Array]]:
         """Return a tree of tensors for each chain as each lane's arrays."""
         return [self.to_lane([trees[chain] for chain in group]) for group in self.groups]
 
-    def to_chains(self, lanes: Sequence[Sequence[jax.Array]]) -> list[Any]:
+    def to_chains(self, lanes: Sequence[Sequence[Array]]) -> list[Any]:
         """Return each lane's arrays as each chain's tensors."""
         by_leaf = [self.part(list(map(to_torch, leaf))) for leaf in zip(*lanes, strict=True)]
         return list(map(list, zip(*by_leaf, strict=True)))
 
     def map(self, function: Callable[[int], Any]) -> list[Any]:
-        """Call a function on each lane's number, with 64-bit types available."""
-
-        def call(lane: int) -> Any:
-            with jax.enable_x64(True):
-                return function(lane)
-
+        """Call a function on each lane's number, with JAX set up for the device."""
+        call = running_on(self.device)(function)
         if self._threads == 1:
             return [call(lane) for lane in range(len(self.groups))]
         with ThreadPoolExecutor(self._threads) as pool:
             return list(pool.map(call, range(len(self.groups))))
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Give this thread's JAX 64-bit types and torch's device, whichever JAX would prefer."""
+    if compiler.jax_is_stranded:
+        raise CompilationError(
+            "JAX would hang in this process, which was forked from one that had used it; "
+            "start workers with joblib's default backend, or with 'spawn'"
+        )
+    try:
+        place = jax.local_devices(backend=device.type)[device.index or 0]
+    except RuntimeError:
+        cure = "; pip install 'jax[cuda13]' adds it" if device.type == "cuda" else ""
+        raise CompilationError(f"JAX has no support for the device {device.type!r}{cure}") from None
+    with jax.enable_x64(True), jax.default_device(place):
+        yield
+
+
+def compiled(
+    function: Callable, inputs: Sequence[Tensor], use: Hashable, build: Callable[[Tape], Any]
+) -> tuple[Any, list[Array]]:
+    """Trace a function, and return the program for this use of it, and the program's constants.
+
+    A tape's signature holds shapes but no data, so other data find the program in the cache.
+    """
+    tape = trace(function, inputs)
+    key = use, tape.signature
+    program = _PROGRAMS.get(key) or build(tape)
+    with _PROGRAMS_LOCK:
+        _PROGRAMS[key] = _PROGRAMS.pop(key, program)
+        if len(_PROGRAMS) > _MOST_PROGRAMS:
+            del _PROGRAMS[next(iter(_PROGRAMS))]  # the one unused for longest
+    return program, list(map(to_jax, tape.constants))
+
+
+def to_jax(tensor: Tensor) -> Array:
+    """Copy a tensor to JAX, with its dtype and device. Torch may write, and JAX assumes not."""
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    with jax.enable_x64(True):
+        if copy.is_cpu:
+            return jax.device_put(copy.numpy(), jax.local_devices(backend="cpu")[0])
+        return jax.dlpack.from_dlpack(copy)
+
+
+def lend(tensor: Tensor) -> Any:
+    """Hand over a tensor that nothing changes while it is in use. On a CPU, that needs no copy."""
+    return tensor.detach().numpy() if tensor.is_cpu else to_jax(tensor)
+
+
+def to_torch(array: Array) -> Tensor:
+    """Copy an array to torch, with its dtype and on its device."""
+    return torch.from_dlpack(array).clone()
+
+
+def check_in_range(in_range: Array | bool) -> None:
+    """Raise where torch would have, given the flags of a lowered function."""
+    if not np.all(np.asarray(in_range)):
+        raise ValueError(
+            "The model met an index that is out of range, such as an unknown label or category, "
+            "or divided an integer by zero. With engine='eager', torch says where."
+        )
 
 
 def displaced(tensor: Tensor) -> Tensor:
@@ -99,11 +327,20 @@ def displaced(tensor: Tensor) -> Tensor:
     return tensor * (1 + 0.1 * wave.reshape(tensor.shape))
 
 
-def check_agreement(compiled: Sequence[Tensor], eager: Sequence[Tensor]) -> None:
+def check_agreement(found: Sequence[Tensor], eager: Callable[[], Sequence[Tensor]]) -> None:
     """The backstop: a trace that baked in a value, or a wrong rule, shows up here."""
-    for ours, theirs in zip(compiled, eager, strict=True):
-        tolerance = 1e-7 if theirs.dtype == torch.float64 else 2e-3
-        finite = theirs.isfinite()
+    with plain_kernels():  # cuDNN's round to TF32 by default, and oneDNN's on request
+        expected = eager()
+    for ours, theirs in zip(found, expected, strict=True):
+        allowed, finite = tolerance(theirs.dtype, theirs.device), theirs.isfinite()
         ours, theirs = ours[finite].double(), theirs[finite].double()
-        if not (ours - theirs).norm() <= tolerance * (theirs.norm() + 0.01):
+        if not (ours - theirs).norm() <= allowed * (theirs.norm() + 0.01):
             raise CompilationError("compiled and eager results differ at a second point")
+
+
+def tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    """Return the relative error that rounding explains. A user may ask torch for TF32 products."""
+    if dtype == torch.float64:
+        return 1e-7
+    is_coarse = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return 3e-2 if is_coarse else 2e-3

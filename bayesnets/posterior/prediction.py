@@ -162,7 +162,7 @@ class Predictor:
         }
 
     def _compiled(self, programs: dict, values: dict[str, Tensor], x: Inputs) -> Outputs:
-        from bayesnets.compiler.mapped import CompiledMap
+        from bayesnets.compiler.xla import CompiledMap
 
         if self._centre:
             raise CompilationError("A linearised posterior predicts with engine='eager' only.")

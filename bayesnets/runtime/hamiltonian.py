@@ -1,4 +1,4 @@
-"""Hamiltonian Monte Carlo: its settings, and Pyro's kernels for the eager engine."""
+"""NUTS and HMC: NumPyro's kernels on the compiled engine, and Pyro's on the eager one."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import torch
 from pyro.infer.mcmc import HMC, NUTS
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from bayesnets.model.layers import validation_set_to
 from bayesnets.runtime.loop import Segment, stacked
@@ -26,6 +27,25 @@ class Kernel(NamedTuple):
     leapfrogs: int | None = None
 
 
+class NumPyroStepper:
+    """Advances chains with NumPyro's kernels, or raises CompilationError."""
+
+    def __init__(
+        self, potential: Potential, starts: list[Tensor], kernel: Kernel, seeds: Sequence[Seed]
+    ) -> None:
+        from bayesnets.compiler.numpyro_kernels import CompiledChains
+
+        self._chains = CompiledChains(potential, starts, seeds, **kernel._asdict())
+        self.states = self._chains.states
+
+    def advance(self, start: int, stop: int, looks: Sequence[int]) -> Segment:
+        """Take steps in each chain. The records hold every position, so nothing is looked at."""
+        self._chains.states = self.states
+        records = self._chains.sample(stop - start)
+        self.states = self._chains.states
+        return Segment(records)
+
+
 class PyroStepper:
     """Advances chains with Pyro's own kernels.
 
@@ -37,7 +57,7 @@ class PyroStepper:
         self, potential: Potential, starts: list[Tensor], kernel: Kernel, seeds: Sequence[Seed]
     ) -> None:
         self._potential, self._settings, self._seeds = potential, kernel, seeds
-        self._evaluations = 0
+        self._evaluations, self._kinetic = 0, WeakIdKeyDictionary()
         self.states = list(map(self._begin, starts, seeds))
 
     def advance(self, start: int, stop: int, looks: Sequence[int]) -> Segment:
@@ -52,8 +72,14 @@ class PyroStepper:
         return Segment(stacked(records))
 
     def _counted_potential(self, position: dict[str, Tensor]) -> Tensor:
-        self._evaluations += 1
-        return self._potential(position["theta"])
+        self._evaluations, self._latest = self._evaluations + 1, position["theta"]
+        return self._potential(self._latest)
+
+    def _noted_kinetic_energy(self, momentum: dict) -> Tensor:
+        """Pyro forgets the momentum at the point it picks, but finds each after that potential."""
+        energy = HMC._kinetic_energy(self._kernel, momentum)
+        self._kinetic.setdefault(self._latest, energy)
+        return energy
 
     def _begin(self, theta: Tensor, seed: Seed) -> tuple[Tensor, list]:
         settings = self._settings
@@ -66,6 +92,7 @@ class PyroStepper:
         self._kernel: Any = (
             HMC(**options) if settings.leapfrogs else NUTS(**options, max_tree_depth=depth)
         )
+        vars(self._kernel)["_kinetic_energy"] = self._noted_kinetic_energy
         self._kernel.initial_params = {"theta": theta.clone()}
         with _sampling(seed, theta.device):
             self._kernel.setup(settings.warmup)
@@ -77,16 +104,22 @@ class PyroStepper:
             holder[key] = value
         kernel.clear_cache()
         kernel._divergences, self._evaluations, step_size = [], -1, float(kernel.step_size)
+        kernel._mean_accept_prob = 0.0
         with _sampling(seed, theta.device):
             if self._settings.leapfrogs:  # a fixed length can resonate with the posterior
                 count = int(torch.randint(self._settings.leapfrogs, ())) + 1
                 kernel.trajectory_length = step_size * (count + 0.5)
-            theta = kernel.sample({"theta": theta})["theta"].detach()
+            picked = kernel.sample({"theta": theta})["theta"]
+        theta, potential = picked.detach(), kernel._potential_energy_last.detach()
+        # Pyro keeps only a running mean of acceptance, which begins again after warm-up.
+        terms = kernel._t - (self._settings.warmup if kernel._t > self._settings.warmup else 0)
         return (theta, self._learned()), {
             "theta": theta,
-            "lp": -kernel._potential_energy_last.detach(),
-            "step_size": torch.tensor(step_size, device=theta.device),
+            "lp": -potential,
+            "energy": potential + self._kinetic[picked].detach(),
+            "step_size": theta.new_tensor(step_size),
             "n_steps": torch.tensor(self._evaluations, device=theta.device),
+            "acceptance_rate": theta.new_tensor(min(kernel._mean_accept_prob * terms, 1.0)),
             "diverging": torch.tensor(bool(kernel._divergences), device=theta.device),
         }
 

@@ -139,8 +139,12 @@ def stacked(steps: Sequence[Sequence[dict[str, Any]]]) -> dict[str, Tensor]:
 
 
 def joined(pieces: Sequence[dict[str, Tensor]], axis: int = 1) -> dict[str, Tensor]:
-    """Concatenate records over steps, or over chains."""
-    return {name: torch.cat([piece[name] for piece in pieces], axis) for name in pieces[0]}
+    """Concatenate records over steps, or chains. One that an older checkpoint lacks is NaN."""
+
+    def record(piece: dict[str, Tensor], name: str) -> Tensor:
+        return piece[name] if name in piece else torch.full_like(piece["lp"], math.nan)
+
+    return {name: torch.cat([record(piece, name) for piece in pieces], axis) for name in pieces[-1]}
 
 
 def _next_look(watch: Callback, step: int) -> int | None:

@@ -12,7 +12,7 @@ from bayesnets.model.density import Density
 from bayesnets.runtime.data import Data, Stream
 from bayesnets.runtime.eager import EagerStepper
 from bayesnets.runtime.feed import Feed, Step
-from bayesnets.runtime.hamiltonian import Kernel, PyroStepper
+from bayesnets.runtime.hamiltonian import Kernel, NumPyroStepper, PyroStepper
 from bayesnets.runtime.loop import Callback, Journal, Progress, Round, Stepper, drive, run_round
 from bayesnets.runtime.seeds import Seed
 from bayesnets.runtime.workers import count_workers, spread_round
@@ -132,8 +132,6 @@ class Runner:
             )
 
         def compiled(chains: Sequence[int]) -> Stepper:
-            from bayesnets.runtime.numpyro_kernels import NumPyroStepper
-
             return NumPyroStepper(
                 potential, [starts[c] for c in chains], kernel, [seed / c for c in chains]
             )

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import linalg, nn, special
 from torch.distributions import biject_to, constraints, kl_divergence, transform_to
 
-from bayesnets.compiler.lowering import lower, to_jax, to_torch
+from bayesnets.compiler.lowering import lower
 from bayesnets.compiler.lowering.registry import RULES
 from bayesnets.compiler.tracing import trace
+from bayesnets.compiler.xla import to_jax, to_torch
 
 aten = torch.ops.aten
 INF, NAN = math.inf, math.nan
@@ -621,7 +622,8 @@ def test_matches_torch(name):
     # Machine code is most of the wait, and the optimiser changes no result that is compared here.
     quick = jax.jit(lower(tape), compiler_options={"xla_backend_optimization_level": 0})
     with jax.enable_x64(True):
-        results = quick([to_jax(c) for c in tape.constants], [to_jax(x) for x in inputs])
+        results, in_range = quick([to_jax(c) for c in tape.constants], [to_jax(x) for x in inputs])
+    assert in_range
     expected = with_gradients(name)(*inputs)
     torch.testing.assert_close(
         [to_torch(result) for result in results], expected, rtol=2e-4, atol=2e-5, equal_nan=True

@@ -52,7 +52,7 @@ def test_compiled_prediction_refuses_an_index_out_of_range():
 
     posterior = bn.Posterior.from_draws(by_group, {"effect": W})
     np.testing.assert_allclose(posterior.predict([1, 0], engine="compiled").draw_means, W.flip(1))
-    with pytest.raises(ValueError, match="NaN"):
+    with pytest.raises(ValueError, match=r"index.*out of range"):
         posterior.predict([1, 2], engine="compiled")
 
 

@@ -10,13 +10,13 @@ from torch.utils.data import DataLoader, TensorDataset
 import bayesnets as bn
 from bayesnets.compiler import xla
 from bayesnets.compiler.derivatives import value_and_grad
-from bayesnets.compiler.lowering import lower, to_jax, to_torch
+from bayesnets.compiler.lowering import lower
 from bayesnets.compiler.tracing import trace
+from bayesnets.compiler.xla import to_jax, to_torch
 from bayesnets.errors import CompilationError, EagerFallbackWarning
 from bayesnets.infer.datasets import checked_table
 from bayesnets.model.bound import Model
 from bayesnets.model.density import Density
-from bayesnets.runtime import compiled
 from bayesnets.runtime.seeds import Seed
 from tests.model import models
 from tests.problems import brief, fit, seeded, small_bnn, wavy
@@ -40,7 +40,7 @@ def test_lowered_value_and_gradient_equal_torchs_at_a_new_point(name):
     tape = trace(evaluate, [density.start(Seed(0))])
     theta = density.start(Seed(1), fresh=True)
     with jax.enable_x64(True):
-        found = jax.jit(lower(tape))(list(map(to_jax, tape.constants)), [to_jax(theta)])
+        found, _ = jax.jit(lower(tape))(list(map(to_jax, tape.constants)), [to_jax(theta)])
         torch.testing.assert_close(
             tuple(map(to_torch, found)), evaluate(theta), rtol=1e-4, atol=1e-4
         )
@@ -125,10 +125,10 @@ def test_a_model_that_cannot_be_lowered_falls_back_once_or_raises(name):
 
 def test_the_backstop_catches_a_wrong_lowering(monkeypatch):
     def wrong(tape):
-        return lambda *args: [1.05 * array for array in lower(tape)(*args)]
+        return lambda *args: ([1.05 * array for array in lower(tape)(*args)[0]], True)
 
     monkeypatch.setattr(xla, "_PROGRAMS", {})
-    monkeypatch.setattr(compiled, "lower", wrong)
+    monkeypatch.setattr(xla, "lower", wrong)
     with pytest.raises(CompilationError, match="differ at a second point"):
         fit(small_bnn(), X, Y, method=brief("map"), engine="compiled")
 

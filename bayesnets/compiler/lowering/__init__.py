@@ -4,7 +4,7 @@
 and ``interpreter`` the walk along the tape.
 """
 
-from bayesnets.compiler.lowering.arrays import to_jax, to_torch
 from bayesnets.compiler.lowering.interpreter import lower
+from bayesnets.compiler.lowering.registry import jax_dtype
 
-__all__ = ["lower", "to_jax", "to_torch"]
+__all__ = ["jax_dtype", "lower"]

@@ -1,15 +1,17 @@
 """The table of rules, keyed by ATen overload, and the means of writing one.
 
 A rule takes the arguments of its operation, with arrays in place of tensors. Its parameters
-are the arguments that it knows: a call with any other is refused.
+are the arguments that it knows: a call with any other is refused. XLA cannot raise, so where torch
+raises for some integers, such as an index out of range, the operation has a ``domain`` too.
 """
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+import torch
 from jax import Array, lax
 
 from bayesnets.errors import CompilationError
@@ -17,6 +19,7 @@ from bayesnets.errors import CompilationError
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
+DOMAINS: dict[str, Callable[..., Any]] = {}
 
 
 class Out(NamedTuple):
@@ -26,15 +29,20 @@ class Out(NamedTuple):
     dtype: np.dtype
 
 
-def rule(overloads: str) -> Callable[[Rule], Rule]:
+def rule(overloads: str, table: dict[str, Callable[..., Any]] = RULES) -> Callable[[Rule], Rule]:
     """Register ``function(out, *args, **kwargs)`` for overloads such as ``"mm max.dim"``."""
 
     def register(function: Rule) -> Rule:
         for name in overloads.split():
-            RULES[f"aten.{name}" if "." in name else f"aten.{name}.default"] = function
+            table[f"aten.{name}" if "." in name else f"aten.{name}.default"] = function
         return function
 
     return register
+
+
+def domain(overloads: str) -> Callable[[Rule], Rule]:
+    """Register ``function(out, *args, **kwargs)``, which lists what torch asks of integers."""
+    return rule(overloads, DOMAINS)
 
 
 def elementwise(overloads: str) -> Callable[[Rule], Rule]:
@@ -72,6 +80,15 @@ def operand(value: Any, out: Out) -> Any:
     value = cast(value, out.dtype)
     missing = len(out.shape) - value.ndim
     return lax.expand_dims(value, range(missing)) if value.ndim and missing > 0 else value
+
+
+@cache
+def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    """Return JAX's name for a dtype of torch."""
+    # Torch rounds half precision once for each operation, and a rule would at each of its steps.
+    if dtype.is_complex or (dtype.is_floating_point and dtype.itemsize < 4):
+        raise CompilationError(f"the model computes in {dtype}, not in float32 or float64")
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 def cast(x: Any, dtype: Any) -> Array:

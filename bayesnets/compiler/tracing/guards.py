@@ -104,7 +104,9 @@ def _is_checking_a_matrix() -> bool:
 
 
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
-    """Encode labels without torch's range check, which reads their values."""
+    """Encode labels with a look-up in place of torch's range check, which reads their values."""
     if num_classes < 0:
         return torch.nn.functional.one_hot(input)
-    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
+    classes = torch.arange(num_classes, device=input.device)
+    labels = classes.index_select(0, input.reshape(-1)).view(*input.shape, 1)
+    return (labels == classes).long()

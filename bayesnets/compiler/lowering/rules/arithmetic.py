@@ -1,6 +1,7 @@
 """Elementwise arithmetic, comparisons, logic and special functions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +10,16 @@ import torch
 from jax import Array, lax
 from jax.scipy import special
 
-from bayesnets.compiler.lowering.arrays import jax_dtype
-from bayesnets.compiler.lowering.registry import Out, broadcast, cast, elementwise, operand, rule
+from bayesnets.compiler.lowering.registry import (
+    Out,
+    broadcast,
+    cast,
+    domain,
+    elementwise,
+    jax_dtype,
+    operand,
+    rule,
+)
 
 _DIRECT: dict[str, Callable[..., Any]] = {
     "acos": lax.acos,
@@ -52,8 +61,6 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "erfc": lax.erfc,
     "erfinv": lax.erf_inv,
     "lgamma": lax.lgamma,
-    "igamma": lax.igamma,
-    "igammac": lax.igammac,
     "special_ndtri": special.ndtri,
     "special_i0e": lax.bessel_i0e,
     "special_i1e": lax.bessel_i1e,
@@ -95,6 +102,11 @@ def _div(x: Array, y: Array, *, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return jnp.floor_divide(x, y)
     return jnp.trunc(lax.div(x, y)) if rounding_mode == "trunc" else lax.div(x, y)
+
+
+@domain("div.Tensor_mode floor_divide fmod.Tensor remainder.Tensor remainder.Scalar_Tensor")
+def _divisor_is_not_zero(out: Out, x: Any, y: Any, **_: Any) -> list[Array]:
+    return [jnp.all(operand(y, out) != 0)] if jnp.issubdtype(out.dtype, jnp.integer) else []
 
 
 @elementwise("addcmul")
@@ -178,7 +190,35 @@ def _digamma(x: Array) -> Array:
 
 @elementwise("polygamma")
 def _polygamma(order: Any, x: Array) -> Array:
-    return _digamma(x) if order == 0 else lax.polygamma(order, x)
+    if order == 0:
+        return _digamma(x)
+    # XLA's series holds above zero. Below, the terms up to zero mirror a difference of two others.
+    at, sign, below = partial(lax.polygamma, order), 1 if order % 2 else -1, jnp.minimum(x, 0)
+    mirrored = at(below - lax.floor(below)) + sign * (at(lax.ceil(below) - below) - at(1 - below))
+    y = jnp.where(x > 0, at(abs(x)), jnp.where(x == lax.floor(x), sign * np.inf, mirrored))
+    if order == 1:  # the only one whose limits torch takes
+        return jnp.where(x == np.inf, 0, jnp.where(x == -np.inf, np.nan, y))
+    return jnp.where(x != x, np.nan, y)
+
+
+def _incomplete_gamma(a: Array, x: Array, *, upper: bool) -> Array:
+    """As ``a`` grows, XLA's series loses digits and then never ends: use Temme's expansion."""
+    a, x = jnp.broadcast_arrays(cast(a, np.float64), cast(x, np.float64))
+    series = (lax.igammac if upper else lax.igamma)(a.clip(1e-300, 1e5), x.clip(0, 1e15))
+    excess = (x / a - 1).clip(max=1e15)
+    is_near = abs(excess) < 1e-4  # where the closed forms cancel
+    eta = jnp.sign(excess) * lax.sqrt(2 * (excess - lax.log1p(excess)))
+    eta = jnp.where(is_near, excess * (1 - excess / 3 + 7 * excess**2 / 36), eta)
+    rest = jnp.where(is_near, eta / 12 - 1 / 3, 1 / excess - 1 / eta)
+    rest *= lax.exp(-a * eta**2 / 2) / lax.sqrt(2 * np.pi * a)
+    side = 1 if upper else -1
+    expansion = lax.erfc(side * eta * lax.sqrt(a / 2)) / 2 + side * rest
+    is_undefined = ~((a >= 0) & (x >= 0)) | (a + x == 0)
+    return jnp.where(is_undefined, np.nan, jnp.where(a > 1e5, expansion, series))
+
+
+elementwise("igamma")(partial(_incomplete_gamma, upper=False))
+elementwise("igammac")(partial(_incomplete_gamma, upper=True))
 
 
 @rule("where.self")

@@ -1,7 +1,4 @@
-"""Reads and writes at positions that are themselves tensors.
-
-XLA cannot raise for a position out of range. A read there gives NaN, never a neighbour's value.
-"""
+"""Reads and writes at positions that are themselves tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bayesnets.compiler.lowering.registry import Out, cast, operand, require, rule
+from bayesnets.compiler.lowering.registry import Out, cast, domain, operand, require, rule
 
 Indices = Sequence[Array | None]
 
@@ -38,9 +35,33 @@ def _corner(source: Array, index: Array) -> Array:
     return lax.slice(source, (0,) * index.ndim, index.shape)
 
 
+def _within(index: Array, size: int, *, wraps: bool = False) -> Array:
+    return jnp.all((index >= (-size if wraps else 0)) & (index < size))
+
+
+@domain("index.Tensor index_put")
+def _indices_in_range(out: Out, x: Array, indices: Indices, *_: Any) -> list[Array]:
+    given = [(i, n) for i, n in zip(indices, x.shape, strict=False) if i is not None]
+    return [_within(i, n, wraps=True) for i, n in given if i.dtype not in (bool, jnp.uint8)]
+
+
+@domain("index_select index_add index_copy gather scatter.src scatter.value scatter_add")
+def _index_in_range(out: Out, x: Array, dim: int, index: Array, *_: Any, **__: Any) -> list[Array]:
+    return [_within(index, (x.shape or [1])[dim])]
+
+
+@domain("index_fill.int_Scalar index_fill.int_Tensor")
+def _fill_in_range(out: Out, x: Array, dim: int, index: Array, value: Any) -> list[Array]:
+    return [_within(index, (x.shape or [1])[dim], wraps=True)]
+
+
+domain("embedding")(lambda out, table, index, *_: [_within(index, len(table))])
+domain("embedding_dense_backward")(lambda out, grad, index, rows, *_: [_within(index, rows)])
+
+
 @rule("index.Tensor")
 def _index(out: Out, x: Array, indices: Indices) -> Array:
-    return x.at[_key(indices)].get(mode="fill")
+    return x.at[_key(indices)].get(mode="clip")
 
 
 @rule("index_put")
@@ -63,7 +84,7 @@ def _index_put(
 
 @rule("index_select")
 def _index_select(out: Out, x: Array, dim: int, index: Array) -> Array:
-    return _along(x, dim, index).get(mode="fill", wrap_negative_indices=False)
+    return _along(x, dim, index).get(mode="clip", wrap_negative_indices=False)
 
 
 @rule("index_add")
@@ -84,7 +105,7 @@ def _gather(out: Out, x: Array, dim: int, index: Array, *, sparse_grad: bool = F
     limits = list(index.shape)
     limits[dim] = x.shape[dim]
     x = lax.slice(x, (0,) * x.ndim, limits)
-    return jnp.take_along_axis(x, index, dim, mode="fill", wrap_negative_indices=False)
+    return jnp.take_along_axis(x, index, dim, mode="clip", wrap_negative_indices=False)
 
 
 @rule("scatter.src")
