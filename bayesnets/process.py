@@ -4,6 +4,7 @@ Pyro's handlers and store, and torch's default generators and kernel flags, are 
 thread. Whatever changes one of them holds ``LOCK`` for just that long.
 """
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,10 @@ from contextlib import contextmanager
 import torch
 
 LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):  # or another thread might hold it for ever in a forked child
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )
 
 
 @contextmanager

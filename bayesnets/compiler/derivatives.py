@@ -1,45 +1,48 @@
 """Derivatives of any model, whatever its layers support."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from bayesnets.process import LOCK
 
 
 @contextmanager
-def plain_kernels(networks: nn.Module | None = None) -> Iterator[None]:
-    """Compute attention and recurrent layers from parts that have every derivative.
+def plain_kernels(recurrent: bool = True) -> Iterator[None]:
+    """Compute attention, and ``recurrent`` layers, from parts that have every derivative.
 
-    Given ``networks`` with no recurrent layer, convolutions keep their fast kernels.
+    Without ``recurrent``, convolutions keep their fast kernels.
     """
-    recurrent = networks is None or any(isinstance(m, nn.RNNBase) for m in networks.modules())
     backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn] if recurrent else []
-    before = [backend.enabled for backend in backends]
-    try:
-        for backend in backends:
-            backend.enabled = False
-        with sdpa_kernel(SDPBackend.MATH):
+    with LOCK, sdpa_kernel(SDPBackend.MATH):
+        before = [backend.enabled for backend in backends]
+        try:
+            for backend in backends:
+                backend.enabled = False
             yield
-    finally:
-        for backend, enabled in zip(backends, before, strict=True):
-            backend.enabled = enabled
+        finally:
+            for backend, enabled in zip(backends, before, strict=True):
+                backend.enabled = enabled
 
 
 def forward_mode(function: Callable, at: dict, direction: dict) -> tuple[Any, Any]:
-    """Return a function's value and its Jacobian-vector product. This runs under ``vmap``."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "`torch.jit.script`")  # torch's own use of it
-        return torch.func.jvp(function, (at,), (direction,))[:2]
+    """Return a function's value and its Jacobian-vector product. This runs under ``vmap``.
+
+    It transposes the backward pass, because torch's own forward mode belongs to the whole process.
+    """
+    value, pull_back = torch.func.vjp(function, at)[:2]
+    push_forward = torch.func.vjp(pull_back, tree_map(torch.zeros_like, value))[1]
+    return value, push_forward((direction,))[0]
 
 
 @torch.enable_grad()
 def backward_twice(function: Callable, at: dict, direction: dict) -> tuple[Any, Any]:
-    """Return the same by differentiating a gradient, for layers that have no forward mode."""
+    """Return the same with plain autograd, for layers that ``torch.func`` cannot transform."""
     layout: Any = None
 
     def flat(*values: torch.Tensor) -> tuple:

@@ -68,10 +68,10 @@ class Experience:
 
 def _converted(posterior: Posterior, x: Any, y: Any) -> tuple[Inputs, Tensor]:
     """Copy rows as the model reads them. A target that would spoil every later fit is refused."""
-    model = posterior._inspect(x)
+    model = posterior.binding.model_for(x)
     inputs = model.convert(x)
     targets = as_targets(y, count_rows(inputs), model.dtype, model.device)
-    pred = posterior._predict(model, inputs, 1, ())
+    pred = posterior.binding.predict(model, inputs, draws=1)
     if not (possible := pred.log_prob(targets) > -np.inf).all():
         raise ValueError(
             f"The target {targets[possible.argmin()].tolist()} is impossible under the model's "
@@ -98,6 +98,6 @@ def positions(values: Any, name: str, count: int) -> np.ndarray:
         raise ValueError(
             f"{name} must be a list of whole numbers; got {found.dtype} of shape {found.shape}."
         )
-    if (outside := (found < 0) | (found >= count)).any():
-        raise ValueError(f"{name} must be from 0 to {count - 1}, but holds {found[outside][0]}.")
+    if (beyond := (found < 0) | (found >= count)).any():
+        raise ValueError(f"{name} must be from 0 to {count - 1}, but holds {found[beyond][0]}.")
     return found.ravel().astype(np.int64)

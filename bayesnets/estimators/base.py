@@ -7,7 +7,6 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -26,6 +25,7 @@ from bayesnets.estimators.models import RelevanceNet
 from bayesnets.infer import Method, fit
 from bayesnets.infer.method import as_method
 from bayesnets.nn import BNN
+from bayesnets.posterior.posterior import Posterior
 from bayesnets.predictive.predictive import Predictive
 from bayesnets.runtime.checkpoint import Checkpoint
 from bayesnets.runtime.seeds import Seed
@@ -124,7 +124,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         options |= {"checkpoint": self.checkpoint, "checkpoint_interval": self.checkpoint_interval}
         posterior = fit(model.to(self.device), method=method, **options)
         # In double precision, a row's prediction does not depend on the rows beside it.
-        self.posterior_ = replace(posterior, model=model.double(), _inspected=None)
+        self.posterior_ = Posterior(model.double(), posterior.binding.result)
         self.method_ = method
         self._name_columns()
         self._calibration = None

@@ -47,7 +47,7 @@ class Description(NamedTuple):
 
 def write(path: str | os.PathLike, kind: str, saved: Description, posterior: Posterior) -> None:
     """Write an estimator, without the options that only make sense on this machine."""
-    groups = posterior_groups.file_groups(posterior)
+    groups = posterior_groups.file_groups(posterior.binding)
     if saved.calibration is not None:
         groups["calibration"] = xr.Dataset(
             {
@@ -101,7 +101,7 @@ def read(
         header["targets"],
         calibration,
     )
-    return saved, lambda model: posterior_groups.from_groups(Posterior, groups, model)
+    return saved, lambda model: Posterior(model, posterior_groups.from_groups(groups, model))
 
 
 def _described(value: Any) -> Any:

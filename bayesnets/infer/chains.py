@@ -2,19 +2,20 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
 from bayesnets.errors import ConvergenceWarning, DivergenceError
-from bayesnets.infer import collect
-from bayesnets.infer.optimiser import minimise, negative_log_joint, settle
+from bayesnets.infer import batch_norm, collect
+from bayesnets.infer.optimiser import Objective, Training, fit_likelihood, minimise
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.start import jittered
 from bayesnets.limits import check_fits
 from bayesnets.model.density import Density
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.prediction import Predictor
 from bayesnets.runtime.loop import Callback
 
 
@@ -36,28 +37,28 @@ def begin_chains(
     cheaper = "Keep fewer draws, sample only the last layer, or use 'laplace' or 'swag'."
     check_fits(size, f"A table of {chains * draws:,} draws", cheaper)
 
-    options: dict[str, Any] = {"label": "start", "batch_size": batch_size, "lr": None}
     starts = problem.starts(chains)
     if density.latent_size < density.size:
         theta = starts[0]
-        if problem.trained:
-            theta = settle(problem, density, theta).thetas[0]
+        if problem.start.is_trained:
+            theta = fit_likelihood(problem, density, theta).thetas[0]
         else:
-            budget = None if problem.previous is None else steps or 500
-            theta = minimise(problem, density, [theta], steps=budget, **options).thetas[0]
-        if problem.previous is None:
-            starts = [problem.jittered(theta, problem.seed / "start" / n) for n in range(chains)]
-        density = collect.frozen_at(problem, density, theta).holding_points(theta)
+            budget = (steps or 500) if problem.start.is_warm else None
+            training = Training("start", budget, batch_size)
+            theta = minimise(problem, Objective.mode(density), [theta], training).thetas[0]
+        if not problem.start.is_warm:
+            starts = [jittered(density, theta, problem.seed / "start" / n) for n in range(chains)]
+        density = batch_norm.frozen_at(problem, density, theta).holding_points(theta)
         starts = [start[: density.size] for start in starts]
-    if steps is None and problem.previous is not None:
+    if steps is None and problem.start.is_warm:
         steps = 0
-    loss = negative_log_joint(density, jacobian=True)
-    trained = minimise(problem, density, starts, loss, steps=steps, usual_steps=1000, **options)
+    training = Training("start", steps, batch_size, usual_steps=1000)
+    trained = minimise(problem, Objective.mode(density, jacobian=True), starts, training)
     return density, list(trained.thetas)
 
 
 def keeping_draws(after: Sequence[int]) -> Callback:
-    """Return the watch that lists a chain's ``theta`` after these steps."""
+    """Return the callback that lists a chain's ``theta`` after these steps."""
     return Callback(after, lambda kept, state: [*(kept or ()), state.theta])
 
 
@@ -82,8 +83,8 @@ def from_chains(
     stats: Mapping[str, Tensor],
     history: Mapping[str, Tensor],
     is_mixed: Callable[[Tensor, Tensor], bool],
-) -> Posterior:
-    """Return the posterior for draws of shape ``(chains, draws, size)``, warning of any trouble.
+) -> FitResult:
+    """Return the result for draws of shape ``(chains, draws, size)``, warning of any trouble.
 
     ``is_mixed`` judges the R-hats and effective sample sizes of some training rows' predictions.
     """
@@ -92,7 +93,7 @@ def from_chains(
             "The chains diverged at every step, and never moved. Standardise x and y, lengthen "
             "warmup, and check that the model's gradient is finite."
         )
-    posterior = collect.from_vectors(
+    result = collect.from_vectors(
         problem,
         density,
         thetas.flatten(0, 1),
@@ -106,7 +107,7 @@ def from_chains(
             "the posterior may be biased. Take smaller steps, or use a non-centred model."
         )
     if thetas.shape[1] >= 8:
-        r_hat, size = _mixing(problem, posterior)
+        r_hat, size = _mixing(problem, result)
         # A lone chain has no other mode to excuse a drift.
         is_drifting = len(thetas) == 1 and len(r_hat) and r_hat.median() > 1.2
         if is_drifting or (len(r_hat) and not is_mixed(r_hat, size)):
@@ -115,21 +116,19 @@ def from_chains(
                 f"effective sample sizes down to {size.min():.0f}. Run longer chains, and see "
                 "posterior.diagnostics(x)."
             )
-    return posterior
+    return result
 
 
-def _mixing(problem: Problem, posterior: Posterior) -> tuple[Tensor, Tensor]:
+def _mixing(problem: Problem, result: FitResult) -> tuple[Tensor, Tensor]:
     """Diagnose predictions: the weights of a network have many equivalent modes."""
-    _, outputs = posterior._evaluate(
-        problem.model, problem.some_rows.x, range(posterior.draws.count)
-    )
+    _, outputs = Predictor(problem.model, result)(range(result.draws.count), problem.some_rows.x)
     columns = [torch.from_numpy(a).flatten(1)[:, :256] for a in outputs["parameters"].values()]
     values = torch.cat(columns, 1).double()
     values = values[:, (values != values[0]).any(0) & values.isfinite().all(0)]
     if not values.numel():
         return values[0], values[0]
     ranks = values.argsort(0).argsort(0).double()  # so that heavy tails do not hide a difference
-    by_chain = ranks.unflatten(0, (posterior.chains, -1))
+    by_chain = ranks.unflatten(0, (result.chains, -1))
     size = effective_sample_size(by_chain)
     # The estimate is negative for a chain that alternates, which is better than independent.
     return split_gelman_rubin(by_chain), torch.where(size > 0, size, len(values))

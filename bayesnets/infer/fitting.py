@@ -1,28 +1,40 @@
 """``fit``: check the model and the data, then hand them to a method."""
 
 import os
-import re
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch.utils.data import DataLoader
 
-from bayesnets.infer.datasets import checked_stream, checked_table, first_batch
-from bayesnets.infer.method import Method, as_method
+from bayesnets.infer.identity import identity_of
+from bayesnets.infer.method import Method, as_method, extension_of
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.raw_targets import check_reached
+from bayesnets.infer.start import Start, initial
 from bayesnets.infer.stopping import Validation
-from bayesnets.model.bound import Model
+from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
+from bayesnets.model.shortcuts import agree
+from bayesnets.model.sites import Role
 from bayesnets.options import check_choice, check_count
-from bayesnets.posterior.posterior import Posterior, extended
-from bayesnets.process import LOCK
-from bayesnets.runtime.checkpoint import Checkpoint, digest
+from bayesnets.posterior.binding import extended
+from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.posterior import Posterior
+from bayesnets.runtime.checkpoint import Checkpoint
+from bayesnets.runtime.data import Data, Stream, Table, first_batch
 from bayesnets.runtime.runner import ENGINES, Runner
 from bayesnets.runtime.seeds import Seed
+
+_NOT_A_SUM = (
+    "This model cannot be minibatched: its density is not a prior plus a sum over rows, as when a "
+    "prior, a factor or a row's output uses len(x) or x.mean(0)."
+)
+_MAKE_IT_A_SUM = "Compute such numbers beforehand, and keep factors inside the data plate."
 
 
 def fit(
@@ -115,70 +127,91 @@ def fit(
         )
 
     journal = Checkpoint(checkpoint, checkpoint_interval, seed)
-    root, extension = Seed.of(journal.seed), method._extension(model)
-    previous = init if isinstance(init, Posterior) else None
-    with LOCK, (root / "loader").as_default(torch.device("cpu")), torch.inference_mode(False):
+    root, extension = Seed.of(journal.seed), extension_of(method, model)
+    start, schema, constants = Start(is_trained=init == "trained"), None, None
+    if isinstance(init, Posterior):  # its weights were fitted on top of its constants
+        start, schema = Start(previous=init.binding.result), init.binding.schema
+        constants = init.binding.result.constants
+
+    loading = (root / "loader").as_default(torch.device("cpu")) if streamed else nullcontext()
+    with loading, torch.inference_mode(False):
         rows = first_batch(x) if streamed else (x, y)
-        inspected = Model(
-            extended(model, extension), *rows, device, previous._schema if previous else None
+        bind = partial(BoundModel, extended(model, extension), *rows, device, schema, constants)
+        bound = bind()
+        data = Stream(x, bound.batch) if streamed else Table.of(bound, x, y, sample_weight)
+        _check_model(bound, method, data)
+        held_out = (
+            None if validation is None else Validation(Table.of(bound, *validation), patience)
         )
-        _check_model(inspected, method)
-        if previous:  # its weights were fitted on top of these
-            inspected.adopt_constants(previous._constants)
-        data = (
-            checked_stream(inspected, x)
-            if streamed
-            else checked_table(inspected, x, y, sample_weight)
-        )
-        runner = Runner(data, root, engine, progress, journal, refitting=previous is not None)
-        stopping = (
-            None
-            if validation is None
-            else Validation(checked_table(inspected, *validation), patience)
-        )
-        problem = Problem(
-            model, inspected, data, runner, root, previous, init == "trained", stopping
-        )
-        identify, device = partial(_identity, problem, method, engine), inspected.device
-        with journal.guarding(identify, device), (root / "method").as_default(device):
-            posterior = method._fit(problem)
-            check_reached(problem, posterior)
-    posterior.method, posterior.engine = method.name, runner.engine_used
-    posterior._extension = extension
-    if not inspected.structure.is_row_wise:
-        posterior.info["row_wise"] = False
-    return posterior
+        for each in (data, *([held_out.rows] if held_out else [])):
+            _run_every_row(bound, each)
+        runner = Runner(data, root, engine, progress, journal, refitting=start.is_warm)
+        problem = Problem(model, bound, data, runner, root, start, held_out)
+        with journal.guarding(partial(identity_of, problem, method, engine), bound.device):
+            result = _solve(problem, method)
+            # The shortcuts were tried at points that were chosen blindly. These are what matter.
+            if not bound.holds_at(draws := _some_draws(bound, result), *rows):
+                bound = bind(also_at=draws)
+                _check_model(bound, method, data)
+                result = _solve(replace(problem, model=bound), method)
+    info = result.info | ({"row_wise": False} if bound.shortcuts.mixes_rows else {})
+    named: dict[str, Any] = {"method": method.name, "engine": runner.engine_used, "info": info}
+    return Posterior(model, replace(result, extension=extension, **named), bound)
 
 
-def _identity(problem: Problem, method: Method, engine: str) -> dict[str, Any]:
-    """Describe all that the draws depend on, for a checkpoint to be compared with."""
-    model, density, held_out = problem.model, Density(problem.model), problem.validation
-    with (problem.seed / "identity").as_default(model.device), torch.no_grad():
-        start = problem.starts(1)[0]
-        theta = problem.jittered(start, problem.seed / "identity")
-        # The density at one point stands for the model's code.
-        log_density = float(density.log_joint(theta, next(problem.data.sweep(2**12))))
-        data = digest(problem.data.sweep(2**16))
-    settings = re.sub(r" at 0x\w+", "", repr(method)), engine, problem.trained
-    return {
-        "seed": problem.seed.entropy,
-        "data": [data, held_out and digest([held_out.rows.rows])],
-        "settings": [*settings, held_out and held_out.patience],
-        "model code or initial weights": [digest([start, model.constants]), f"{log_density:.5g}"],
-    }
+def _solve(problem: Problem, method: Method) -> FitResult:
+    """Run the method. Only a loader, or a model with noise of its own, borrows the generator."""
+    model = problem.model
+    is_pure = model.structure.is_repeatable and isinstance(problem.data, Table)
+    with nullcontext() if is_pure else (problem.seed / "method").as_default(model.device):
+        result = method(problem)
+        check_reached(problem, result)
+    return result
 
 
-def _check_model(model: Model, method: Method) -> None:
+def _some_draws(model: BoundModel, result: FitResult) -> list[dict[str, torch.Tensor]]:
+    numbers = {0, result.draws.count // 2, result.draws.count - 1} if model.may_surprise else ()
+    return [model.placed(result.values(number)) for number in numbers]
+
+
+def _check_model(model: BoundModel, method: Method, data: Data) -> None:
     if not model.sites:
         raise ValueError("The model has nothing to fit: no latent site and no trainable weight.")
-    if not method._takes_index and any(site.is_index for site in model.sites.values()):
+    if not method.takes_index and any(site.role is Role.INDEX for site in model.sites.values()):
         raise ValueError(
             f"The model has an epistemic index, which {method.name!r} would mistake for an "
             "unknown to infer. Use method='enn'."
         )
-    if not model.structure.is_row_wise:
+    if model.shortcuts.mixes_rows:
         warnings.warn(
-            "This model's output for a row depends on other rows, as with x.mean(0). It cannot be "
-            "minibatched or chunked, and its predictions depend on which rows are passed together.",
+            "This model's output for a row depends on other rows, as with x.mean(0) or len(x). It "
+            "cannot be chunked, and its predictions depend on which rows are passed together.",
             stacklevel=3,
         )
+    if not model.shortcuts.minibatches and isinstance(data, Stream):
+        raise ValueError(f"{_NOT_A_SUM} {_MAKE_IT_A_SUM} Or pass arrays instead of a DataLoader.")
+    batch_size = getattr(method, "batch_size", None) or len(data)
+    if not model.shortcuts.minibatches and batch_size < len(data):
+        message = f"{_NOT_A_SUM} So batch_size is ignored, and each step reads all rows."
+        warnings.warn(f"{message} {_MAKE_IT_A_SUM}", stacklevel=3)
+
+
+@torch.no_grad()
+def _run_every_row(model: BoundModel, data: Data) -> None:
+    """Run the model with all of torch's checks on, which later runs skip."""
+    density, priors = Density(model), []
+    theta = initial(density, Seed(0))
+    with model.comparable():
+        for batch in data.sweep(
+            model.rows_per_pass() if model.shortcuts.minibatches else len(data)
+        ):
+            replay = density.replay(theta, batch, validate=True)
+            replay.observation.check_support()
+            priors.append(density.log_prior(theta, replay))
+            if not (density.log_likelihood(replay, batch) + priors[-1]).isfinite():
+                raise ValueError(
+                    "The model's log density is not finite at its starting point. Standardise x "
+                    "and y, and check the initial weights and any factors."
+                )
+            if not agree(priors[0], priors[-1]):  # which rows beyond the inspected ones may reveal
+                raise ValueError(f"{_NOT_A_SUM} {_MAKE_IT_A_SUM}")

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Any, ClassVar
 
 from bayesnets.infer.problem import Problem
 from bayesnets.options import check_count, check_scales
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
 
 METHODS: dict[str, type["Method"]] = {}
 
@@ -56,10 +57,16 @@ class Method(ABC):
     """
 
     name: ClassVar[str]
-    _takes_index: ClassVar[bool] = False  # whether it can train a model with an epistemic index
+    takes_index: ClassVar[bool] = False  # whether it can train a model with an epistemic index
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
+            taken = METHODS.get(cls.name)
+            if taken and taken.__module__.startswith("bayesnets."):
+                raise ValueError(
+                    f"The name {cls.name!r} is that of bn.infer.{taken.__name__}. Give "
+                    f"{cls.__name__} a name of its own."
+                )
             METHODS[cls.name] = cls
 
     def __post_init__(self) -> None:
@@ -69,12 +76,14 @@ class Method(ABC):
         check_scales(lr=getattr(self, "lr", None))
 
     @abstractmethod
-    def _fit(self, problem: Problem) -> Posterior:
-        """Run the method."""
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method. This is for ``fit``."""
 
-    def _extension(self, model: Callable) -> dict[str, Any] | None:
-        """Return what the method adds to the model, as arguments of ``BNN._extended``."""
-        return None
+
+@singledispatch
+def extension_of(method: Method, model: Callable) -> dict[str, Any] | None:
+    """Return what a method adds to the model: a ``kind`` from ``nn.extensions``, and options."""
+    return None
 
 
 def as_method(method: Method | str) -> Method:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,63 @@ from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.errors import ConvergenceWarning, DivergenceError
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
-from bayesnets.model.distributions import is_unconstrained
+from bayesnets.model.sites import is_unconstrained
 from bayesnets.runtime.feed import Step, Tick
 from bayesnets.runtime.loop import Callback
 
-# From the vector, the tick and the member's own data to a negative log density, or the like.
+# From the vector, the tick and a member's tensors to a negative log density, or the like.
 Loss = Callable[[Tensor, Tick, Any], Tensor]
 
 _BETA1, _BETA2 = 0.9, 0.99
+_LONG_RUN = 500  # steps; a shorter one has no time for a warm-up of the prior, or for an average
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What to minimise, over a vector that begins with the density's.
+
+    Attributes
+    ----------
+    noise
+        Length of the standard normal vector that the loss reads from each tick.
+    members
+        Tensors that each member passes to the loss.
+    held_out
+        Stands in, on validation rows, for a loss that suits only the training rows.
+    is_noisy
+        Whether the loss is noisy even at its minimum, so that late iterates should be averaged.
+    """
+
+    density: Density
+    loss: Loss
+    noise: int = 0
+    members: Sequence[Any] | None = None
+    held_out: Loss | None = None
+    is_noisy: bool = False
+
+    @classmethod
+    def mode(cls, density: Density, jacobian: bool = False) -> "Objective":
+        """Return the one whose minimum is the posterior's mode."""
+        return cls(
+            density, lambda at, tick, _: -density.log_joint(at, tick.batch, jacobian=jacobian)
+        )
+
+
+@dataclass(frozen=True)
+class Training:
+    """How to minimise: a method's options, where None asks for the default."""
+
+    label: str
+    steps: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    usual_steps: int = 2000
+
+    @classmethod
+    def of(cls, method: Any, **changes: Any) -> "Training":
+        """Return a method's own options, with some changed."""
+        options = {name: getattr(method, name) for name in ("steps", "batch_size", "lr")}
+        return cls(**{"label": method.name} | options | changes)
 
 
 class AdamState(NamedTuple):
@@ -28,12 +78,12 @@ class AdamState(NamedTuple):
     theta: Tensor
     momentum: Tensor
     power: Tensor
-    own: Any
+    member: Any
 
     @classmethod
-    def at(cls, theta: Tensor, own: Any = ()) -> "AdamState":
+    def at(cls, theta: Tensor, member: Any = ()) -> "AdamState":
         """Return the state before the first step."""
-        return cls(theta, torch.zeros_like(theta), torch.zeros_like(theta), own)
+        return cls(theta, torch.zeros_like(theta), torch.zeros_like(theta), member)
 
 
 class Trained(NamedTuple):
@@ -49,109 +99,94 @@ def adam(
     """Return the step that lowers a loss per row. ``boost`` multiplies each step size."""
 
     def step(state: AdamState, tick: Tick) -> tuple[AdamState, dict[str, Tensor]]:
-        value, gradient = value_and_grad(lambda t: loss(t, tick, state.own) / rows, state.theta)
+        value, gradient = value_and_grad(lambda t: loss(t, tick, state.member) / rows, state.theta)
         momentum = state.momentum.lerp(gradient, 1 - _BETA1)
         power = (state.power * _BETA2).addcmul(gradient, gradient, value=1 - _BETA2)
         lr, count = schedule(tick), tick.step + 1
         unbiased = lr * (1 - _BETA2**count).sqrt() / (1 - _BETA1**count)
         direction = momentum / (power.sqrt() + 1e-9)
         theta = state.theta.addcmul(direction if boost is None else boost * direction, -unbiased)
-        return AdamState(theta, momentum, power, state.own), {"loss": value, "lr": lr}
+        return AdamState(theta, momentum, power, state.member), {"loss": value, "lr": lr}
 
     return step
-
-
-def negative_log_joint(density: Density, jacobian: bool = False) -> Loss:
-    """Return the loss whose minimum is the posterior's mode."""
-    return lambda theta, tick, own: -density.log_joint(theta, tick.batch, jacobian=jacobian)
 
 
 def default_lr(problem: Problem) -> float:
     """0.01 for small networks, falling to 0.001 for large ones, and less if they are trained."""
     lr = min(max(math.sqrt(0.5 / problem.density.size), 1e-3), 1e-2)
-    return 0.3 * lr if problem.trained else lr
+    return 0.3 * lr if problem.start.is_trained else lr
 
 
 def minimise(
-    problem: Problem,
-    density: Density,
-    starts: Sequence[Tensor],
-    loss: Loss | None = None,
-    *,
-    label: str,
-    steps: int | None,
-    batch_size: int | None,
-    lr: float | None,
-    usual_steps: int = 2000,
-    noise: int = 0,
-    own: Sequence[Any] | None = None,
-    held_out_loss: Loss | None = None,
-    averaged: bool = False,
+    problem: Problem, objective: Objective, starts: Sequence[Tensor], training: Training
 ) -> Trained:
-    """Train from each start with Adam, under a cosine decay of ``lr`` to zero.
-
-    ``steps``, ``batch_size`` and ``lr`` are a method's options, where None asks for the default.
-    The default loss is the negative log joint density. ``own`` holds each member's own tensors. On
-    validation rows, ``held_out_loss`` stands in for a loss that suits only the training rows.
-    ``averaged`` takes the mean of late iterates, for a loss that is noisy even at its minimum.
-    """
-    batch_size = problem.batch_size(batch_size)
-    rows = problem.runner.batch_rows(density, batch_size)
+    """Train from each start with Adam, under a cosine decay of ``lr`` to zero."""
+    density, loss, validation = objective.density, objective.loss, problem.validation
+    steps, batch_size = training.steps, problem.batch_size(training.batch_size)
+    rows, usual = problem.runner.batch_rows(density, batch_size), training.usual_steps
     if steps is None:  # large data get 20 epochs, within reason
-        steps = min(max(usual_steps, 20 * len(problem.data) // rows), 20 * usual_steps)
+        steps = min(max(usual, 20 * len(problem.data) // rows), 20 * usual)
     if steps == 0 or len(starts[0]) == 0:
         return Trained(torch.stack(list(starts)), {})
 
-    loss, peak = loss or negative_log_joint(density), lr or default_lr(problem)
-    scales, boost = density.names(lambda site: not is_unconstrained(site.support)), None
-    if scales and lr is None and peak < 0.01:  # a noise scale has as far to go in a large network
+    peak, boost = training.lr or default_lr(problem), None
+    scales = density.names(lambda site: not is_unconstrained(site.support))
+    if scales and training.lr is None and peak < 0.01:  # a noise has as far to go in a large net
         boost = torch.ones_like(starts[0])
         for name in scales:
             boost[density.slices[name]] = 0.01 / peak
-    is_cold = problem.previous is None and not problem.trained
-    training = _with_the_prior_phased_in(loss) if scales and is_cold and steps >= 500 else loss
-    step = adam(training, problem.rows, lambda tick: peak * ramp(tick) * _cosine(tick), boost)
+    if scales and problem.start.is_fresh and steps >= _LONG_RUN:
+        loss = with_prior_warmup(loss)
 
-    watch = _late_average(steps) if averaged and steps >= 500 else None
-    if problem.validation:
-        fixed_noise = (problem.seed / "validation").normal(noise, like=starts[0])
-        watch = problem.validation.watch(density, held_out_loss or loss, steps, rows, fixed_noise)
+    callback = _late_average(steps) if objective.is_noisy and steps >= _LONG_RUN else None
+    if validation:
+        noise = (problem.seed / "validation").normal(objective.noise, like=starts[0])
+        held_out = objective.held_out or objective.loss
+        callback = validation.callback(density, held_out, steps, rows, noise)
     outcome = problem.runner.loop(
         density,
-        step,
-        list(map(AdamState.at, starts, own or [()] * len(starts))),
+        adam(loss, problem.rows, lambda tick: peak * ramp(tick) * _cosine(tick), boost),
+        list(map(AdamState.at, starts, objective.members or [()] * len(starts))),
         steps=steps,
         batch_size=batch_size,
-        noise=noise,
-        label=label,
-        watch=watch,
+        noise=objective.noise,
+        label=training.label,
+        callback=callback,
     )
-    trained = Trained(torch.stack([state.theta for state in outcome.states]), outcome.records)
-    if problem.validation:
-        losses = problem.validation.history(outcome.memories, steps, outcome.step)
+    history = outcome.records
+    if validation:
         best = torch.stack([memory["theta"] for memory in outcome.memories])
-        return Trained(best, trained.history | {"validation_loss": losses.to(best)})
-    if watch:
-        trained = trained._replace(thetas=torch.stack(outcome.memories))
-    travel = (trained.thetas - torch.stack(list(starts))) / (1 if boost is None else boost)
-    _check_progress(trained.history, travel[:, : density.size], label)
-    return trained
+        losses = validation.history(outcome.memories, steps, outcome.step)
+        return Trained(best, history | {"validation_loss": losses.to(best)})
+    thetas = torch.stack(outcome.memories if callback else [s.theta for s in outcome.states])
+    travel = (thetas - torch.stack(list(starts))) / (1 if boost is None else boost)
+    _check_progress(history, travel[:, : density.size], training.label)
+    return Trained(thetas, history)
 
 
-def settle(problem: Problem, density: Density, theta: Tensor, jacobian: bool = False) -> Trained:
+def fit_likelihood(
+    problem: Problem, density: Density, theta: Tensor, jacobian: bool = False
+) -> Trained:
     """Fit what a trained network does not bring along, such as the noise; keep its weights."""
     rest = density.holding(density.names(lambda site: site.is_weight), theta)
-    found = minimise(
-        problem,
-        rest,
-        [rest.flatten(density.split(theta))],
-        negative_log_joint(rest, jacobian),
-        label="noise",
-        steps=300,
-        batch_size=None,
-        lr=0.1,
-    )
-    return Trained(density.flatten(rest.held | rest.split(found.thetas[0]))[None], found.history)
+    start, training = rest.flatten(density.split(theta)), Training("noise", steps=300, lr=0.1)
+    (found,), history = minimise(problem, Objective.mode(rest, jacobian), [start], training)
+    return Trained(density.flatten(rest.held | rest.split(found))[None], history)
+
+
+def with_prior_warmup(loss: Loss) -> Loss:
+    """Temper the start of a run: the data count 30-fold at first, and once after 30% of it.
+
+    Otherwise a learned noise may explain the data before the weights do. The rest of the run has
+    the true loss, so this chooses among its minima and moves none.
+    """
+
+    def tempered(theta: Tensor, tick: Tick, member: Any) -> Tensor:
+        factor = 30 ** (1 - tick.fraction / 0.3).clamp(min=0)
+        heavy = tick.batch._replace(weight=factor * tick.batch.weight)
+        return loss(theta, tick._replace(batch=heavy), member) / factor
+
+    return tempered
 
 
 def ramp(tick: Tick) -> Tensor:
@@ -167,17 +202,6 @@ def _late_average(steps: int) -> Callback:
     """Average 50 iterates from the last third or so of the run."""
     late = range(steps - 49 * (steps // 140), steps + 1, steps // 140)
     return Callback(late, lambda mean, state: state.theta / 50 + (0 if mean is None else mean))
-
-
-def _with_the_prior_phased_in(loss: Loss) -> Loss:
-    """Overweight the data at first, or a learned noise may explain them before the weights do."""
-
-    def phased(theta: Tensor, tick: Tick, own: Any) -> Tensor:
-        factor = 30 ** (1 - tick.fraction / 0.3).clamp(min=0)
-        heavy = tick.batch._replace(weight=factor * tick.batch.weight)
-        return loss(theta, tick._replace(batch=heavy), own) / factor
-
-    return phased
 
 
 def _check_progress(history: dict[str, Tensor], travel: Tensor, label: str) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer.problem import Problem
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.prediction import Predictor
 from bayesnets.predictive.families import LocationScale
 from bayesnets.runtime.data import Table
 
@@ -18,16 +19,16 @@ _RAW = 10.0  # standardised targets are never this large on average
 _FEWEST_ROWS, _DRAWS = 8, 8
 
 
-def check_reached(problem: Problem, posterior: Posterior) -> None:
+def check_reached(problem: Problem, result: FitResult) -> None:
     """Warn if most of a few training rows lie far from their own predictions."""
     rows = problem.some_rows
-    rows = rows.take(rows.weight > 0) if problem.model.structure.is_row_wise else rows
+    rows = rows.take(rows.weight > 0) if problem.model.shortcuts.chunks else rows
     is_raw = len(rows.y) >= _FEWEST_ROWS and (rows.y.double().abs().mean(0) > _RAW).any()
-    if not (is_raw and problem.model.structure.has_plain_likelihood):
+    if not is_raw:
         return
-    numbers = range(min(_DRAWS, posterior.draws.count))
-    family, outputs = posterior._evaluate(problem.model, rows.x, numbers)
-    if not isinstance(family, LocationScale):
+    numbers = range(min(_DRAWS, result.draws.count))
+    family, outputs = Predictor(problem.model, result)(numbers, rows.x, rows.y)
+    if outputs["terms"] or not isinstance(family, LocationScale):
         return
     loc, scale = (
         outputs["parameters"][name].reshape(len(numbers), len(rows.y), -1).astype(float)

@@ -22,7 +22,7 @@ class Validation:
     rows: Table
     patience: int
 
-    def watch(
+    def callback(
         self,
         density: Density,
         loss: Callable[[Tensor, Tick, Any], Tensor],
@@ -30,9 +30,9 @@ class Validation:
         rows: int,
         noise: Tensor,
     ) -> Callback:
-        """Return the watch that scores a loss, with noise that serves ``rows`` rows at a time."""
+        """Return the callback that scores a loss, with noise for ``rows`` rows at a time."""
         rows = rows if len(noise) else density.model.rows_per_pass()
-        rows = rows if density.model.structure.is_additive else len(self.rows)
+        rows = rows if density.model.shortcuts.minibatches else len(self.rows)
 
         def score(state: Any) -> float:
             total, zero = 0.0, noise.new_zeros(())
@@ -40,12 +40,14 @@ class Validation:
                 if number == 0:  # rows that weigh nothing leave only the prior's part of the loss
                     unweighted = batch._replace(weight=0 * batch.weight)
                     prior = float(
-                        loss(state.theta, Tick(unweighted, noise, zero, zero), state.own).detach()
+                        loss(
+                            state.theta, Tick(unweighted, noise, zero, zero), state.member
+                        ).detach()
                     )
                 # Heavy rows keep a large prior term from swallowing their digits.
                 heavy = batch._replace(weight=1024 * batch.weight)
                 total += (
-                    float(loss(state.theta, Tick(heavy, noise, zero, zero), state.own).detach())
+                    float(loss(state.theta, Tick(heavy, noise, zero, zero), state.member).detach())
                     - prior
                 )
             return total / (1024 * len(self.rows))

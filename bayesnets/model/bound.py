@@ -1,28 +1,30 @@
-"""A user's Pyro model, inspected once so that every later run can be trusted."""
+"""A user's Pyro function bound to data, and inspected once so that later runs can be trusted."""
 
-from collections.abc import Callable, Mapping
-from functools import reduce
-from itertools import product
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import transform_to
 
-from bayesnets.model.discovery import Survey
-from bayesnets.model.distributions import has_bounds
-from bayesnets.model.inputs import Inputs, Schema, as_targets, count_rows, parts, take_rows
-from bayesnets.model.modules import Networks
+from bayesnets.compiler.derivatives import plain_kernels
+from bayesnets.model.discovery import Discovery
+from bayesnets.model.inputs import Batch, Inputs, Schema, as_targets, count_rows
+from bayesnets.model.layers import Layers, running_statistics
 from bayesnets.model.program import Program
+from bayesnets.model.provenance import Provenance
+from bayesnets.model.reading import NOTHING_OBSERVED, NUMBERS_AT_ONCE, Reading
 from bayesnets.model.replay import Replay
-from bayesnets.model.shortcuts import TRIAL_ROWS, find_structure
-from bayesnets.process import LOCK
-from bayesnets.runtime.seeds import Seed
+from bayesnets.model.shortcuts import FAILURES, Derandomised, Point, Shortcuts, agree, spread_points
+from bayesnets.model.sites import Role, elementwise
+from bayesnets.model.structure import Structure
+from bayesnets.process import seeded
 
-_NOTHING_OBSERVED = "The model has no observed site: add pyro.sample('y', ..., obs=y)."
 
-
-class Model:
+class BoundModel:
     """A Pyro function ``model(x, y=None)`` with one observed site.
 
     Parameters
@@ -35,15 +37,27 @@ class Model:
         Where to run; by default, where the model's modules are, or else where ``x`` is.
     schema
         How to read ``x``, if that is known already.
+    constants
+        An earlier fit's frozen weights and buffers, to use wherever name and shape agree.
+    also_at
+        Values of the sites at which the shortcuts must hold too.
 
     Attributes
     ----------
-    sites, constants, networks
+    sites, constants, modules
         As in ``Program``.
     observed
         Name of the observed site.
-    structure
-        What the model does with its rows.
+    structure, shortcuts
+        What the model is made of, and what may stand in for it.
+    rows_checked
+        On how many rows the shortcuts were compared with the definition.
+    may_surprise
+        Whether the model is hand-written or branches, so that a shortcut may fail at other points.
+    terms_read_y
+        Whether a mask, a scale or a row's factor depends on the targets.
+    is_direct
+        Whether ``predict`` passes by Pyro's stack and the user's modules, and so needs no lock.
     running_statistics
         Names, among the constants, of the mean and variance of each unfrozen batch norm.
     """
@@ -55,63 +69,33 @@ class Model:
         y: Any = None,
         device: torch.device | str | None = None,
         schema: Schema | None = None,
+        constants: Mapping[str, Tensor] | None = None,
+        also_at: Iterable[Point] = (),
     ) -> None:
         if not callable(function):
             raise TypeError(f"model must be a BNN or a Pyro model(x, y=None), not {function!r}.")
-        self.function = function
-        owned: list[Tensor] = list(Networks(function).parameters())
-        given = [
-            t for t in (x.values() if isinstance(x, Mapping) else [x]) if isinstance(t, Tensor)
-        ]
-        home = next((tensor.device for tensor in owned + given), "cpu")
-        self.device = torch.empty(0, device=device or home).device  # "cuda" gains its index
-        with LOCK, Seed(0).as_default(self.device), torch.enable_grad():
-            survey, trial_x, y = self._find_reading(x, y, schema, _dtypes_to_try(owned, given))
-            self.sites, self.constants = self._program.sites, self._program.constants
-            self.observed = _observed_site(survey, y)
-            self.structure = find_structure(self.run, survey, trial_x, y, self.convert(x))
-        self.networks = self._program.networks
-        self.running_statistics = self.networks.running_statistics()
+        self.function, self._reading = function, Reading(function, x, y, device, schema)
+        self.schema, self.dtype = self._reading.schema, self._reading.dtype
+        self.device = self._reading.device
+        inputs = self.convert(x)
+        targets = None if y is None else as_targets(y, count_rows(inputs), self.dtype, self.device)
+        with seeded(0, self.device):
+            some = self._reading.largest_batch(inputs, targets)
+            self._inspect(inputs, targets, some, constants or {}, also_at)
+            if not self.shortcuts.minibatches and len(some) < count_rows(inputs):
+                self._inspect(inputs, targets, slice(None), constants or {}, also_at)
+        self.running_statistics = running_statistics(self.modules)
 
     def convert(self, x: Any) -> Inputs:
         """Return a user's input as checked tensors."""
         return self.schema.convert(x, self.dtype, self.device)
 
-    def run(
-        self,
-        values: Mapping[str, Tensor],
-        x: Inputs,
-        y: Tensor | None = None,
-        *,
-        free: Mapping[str, Tensor] | None = None,
-        from_prior: bool = False,
-        **layers: Any,
-    ) -> Replay:
-        """Replay the model.
-
-        ``values`` holds sites as the model sees them, masks, and any constants to override.
-        ``free`` holds further sites in unconstrained space. ``from_prior`` draws the latent sites
-        that have no value. Other options go to ``Layers``.
-        """
-        free = free or {}
-        points = {
-            name: transform_to(self.sites[name].support)(value)
-            for name, value in free.items()
-            if not self.sites[name].is_latent
-        }
-        values = {**self.constants, **values, **points}
-        replay = Replay(values, free, self.observed, count_rows(x), self.dtype, from_prior)
-        try:
-            self._program.call(replay, values, x, y, **layers)
-        except IndexError as error:
-            raise ValueError(
-                f"x holds an index that is out of range for the model: {error}"
-            ) from error
-        if skipped := [n for n, s in self.sites.items() if s.is_latent and n not in replay.latents]:
-            raise ValueError(f"The model no longer visits its latent sites {skipped}.")
-        if not replay.observations:
-            raise ValueError(f"The model must visit the site {self.observed!r} when y is None too.")
-        return replay
+    def batch(self, x: Any, y: Any) -> Batch:
+        """Return a user's rows as checked tensors."""
+        inputs = self.convert(x)
+        return Batch.of(
+            inputs, as_targets(y, count_rows(inputs), self.dtype, self.device), self.dtype
+        )
 
     def placed(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return values on the model's device, with floats in its dtype."""
@@ -120,88 +104,214 @@ class Model:
             for n, v in values.items()
         }
 
-    def adopt_constants(self, constants: Mapping[str, Tensor]) -> None:
-        """Use an earlier fit's frozen weights and buffers, wherever name and shape agree."""
-        for name, own in self.constants.items():
-            if name in constants and constants[name].shape == own.shape:
-                self.constants[name] = constants[name].to(own)
+    def run(
+        self,
+        values: Point,
+        x: Inputs,
+        y: Tensor | None = None,
+        *,
+        free: Point | None = None,
+        from_prior: bool = False,
+        layers: Layers | None = None,
+    ) -> Replay:
+        """Replay the model as Pyro runs it.
 
-    def row_terms(self, replay: Replay) -> Tensor:
-        """Return each row's log-likelihood plus its factors, shape ``(rows,)``."""
-        terms = replay.observation.by_row(replay.rows)
-        for name, axis in self.structure.row_factors.items():
-            terms = terms + replay.factors[name].by_row(replay.rows, axis)
-        return terms
+        ``values`` holds sites as the model sees them, masks, and any constants to override.
+        ``free`` holds further sites in unconstrained space. ``from_prior`` draws the latent sites
+        that have no value.
+        """
+        replay = self._replay(values, x, free or {}, from_prior)
+        self._call(self._program.call, replay, layers, x, y)
+        if skipped := [n for n, s in self.sites.items() if s.is_latent and n not in replay.latents]:
+            raise ValueError(f"The model no longer visits its latent sites {skipped}.")
+        return replay
+
+    def predict(
+        self, values: Point, x: Inputs, y: Tensor | None = None, layers: Layers | None = None
+    ) -> Replay:
+        """Return the observed and deterministic sites: a pure, differentiable function."""
+        if not self.is_direct:
+            return self.run(values, x, y, layers=layers)
+        return self._call(self._program.call_directly, self._replay(values, x, {}), layers, x, y)
+
+    def holds_at(self, points: Sequence[Point], x: Any, y: Any) -> bool:
+        """Tell whether the shortcuts agree with the definition at these values of the sites too."""
+        if not points:
+            return True
+        rows = self.batch(x, y)
+        if self.shortcuts.minibatches:
+            rows = rows.take(self._reading.largest_batch(rows.x, rows.y))
+        with seeded(0, self.device), self.comparable():
+            found = self.shortcuts.checked(self._run_at, self.structure, rows, points)
+        kept = [(s.chunks, s.minibatches, [*s.fixed_priors]) for s in (found, self.shortcuts)]
+        return kept[0] == kept[1]
+
+    @contextmanager
+    def comparable(self) -> Iterator[None]:
+        """Make runs repeat, even if the model draws random numbers of its own."""
+        with ExitStack() as modes:
+            if not self.structure.is_repeatable:
+                modes.enter_context(seeded(0, self.device))
+                modes.enter_context(Derandomised())
+            yield
 
     def has_moving_support(self, name: str) -> bool:
         """Tell whether a latent site's range may depend on other sites, and so on the draw."""
         site = self.sites[name]
-        is_fixed = name in self.structure.fixed_priors
-        return site.is_latent and not is_fixed and has_bounds(site.support)
+        has_bounds = any(isinstance(v, Tensor) for v in vars(elementwise(site.support)).values())
+        is_fixed = not site.is_latent or name in self.shortcuts.fixed_priors
+        return not is_fixed and (has_bounds or name in self._after_branch)
 
-    def rows_per_pass(self, numbers: int = 2**22) -> int:
+    def rows_per_pass(self, numbers: int = NUMBERS_AT_ONCE) -> int:
         """Return how many rows keep the largest activation within that many numbers."""
-        return max(1, numbers // self.structure.width) if self.structure.is_row_wise else 2**62
+        return max(1, numbers // self.structure.width) if self.shortcuts.chunks else 2**62
 
-    def _find_reading(
-        self, x: Any, y: Any, schema: Schema | None, dtypes: list[torch.dtype]
-    ) -> tuple[Survey, Inputs, Tensor]:
-        """Survey the model with the first reading of ``x``, and dtype, that it accepts."""
-        failures = []
-        for reading, dtype in product([schema] if schema else Schema.of(x).readings(), dtypes):
-            self.schema, self.dtype = reading, dtype
-            inputs = self.convert(x)
-            n = count_rows(inputs)
-            rows = torch.linspace(0, n - 1, TRIAL_ROWS, dtype=torch.float64).long()
-            targets = None if y is None else as_targets(y, n, dtype, self.device)[rows]
-            inputs, survey = take_rows(inputs, rows), Survey(TRIAL_ROWS, n, dtype)
-            try:
-                targets = self._imagine_targets(inputs, n) if targets is None else targets
-                self._program = Program(self.function, survey, self.device, inputs, targets)
-            except (RuntimeError, IndexError, TypeError) as failure:
-                failures.append(failure)
-                continue
-            used = [site.start.dtype for site in survey.sites.values()] or [dtype]
-            if dtype in (reduce(torch.promote_types, used), dtypes[-1]):
-                return survey, inputs, targets
-        shapes = ", ".join(str((n, *part.shape[1:])) for part in parts(inputs))
-        raise ValueError(
-            f"model(x, y) fails on {TRIAL_ROWS} rows of x, whose shape is {shapes}: {failures[0]}. "
-            "It must accept any number of rows of this form; a plain network needs bn.BNN."
-        ) from failures[0]
+    def with_every_derivative(self) -> AbstractContextManager:
+        """Avoid the fused kernels that cannot be differentiated twice, if the model has any."""
+        is_recurrent = self.modules.is_recurrent
+        return (
+            plain_kernels(is_recurrent) if is_recurrent or self.structure.attends else nullcontext()
+        )
 
-    def _imagine_targets(self, x: Inputs, n: int) -> Tensor:
-        survey = Survey(TRIAL_ROWS, n, self.dtype)
-        Program(self.function, survey, self.device, x, None)
-        if not survey.latents:
-            raise ValueError(_NOTHING_OBSERVED)
-        value = next(reversed(survey.latents.values())).value.detach()
-        return value if value.ndim else value.expand(TRIAL_ROWS)
+    def _replay(self, values: Point, x: Inputs, free: Point, from_prior: bool = False) -> Replay:
+        points = {
+            name: transform_to(self.sites[name].support)(value)
+            for name, value in free.items()
+            if not self.sites[name].is_latent
+        }
+        values, rows = {**self.constants, **values, **points}, count_rows(x)
+        return Replay(values, free, rows, self.dtype, self.observed, self._row_factors, from_prior)
+
+    def _call(self, call: Callable, replay: Replay, layers: Layers | None, *args: Any) -> Replay:
+        call(replay, layers or Layers(replay.values), *args)
+        if not replay.observations:
+            raise ValueError(f"The model must visit the site {self.observed!r} when y is None too.")
+        return replay
+
+    def _run_at(self, values: Point, rows: Batch) -> Replay:
+        return self.run(values, rows.x, rows.y)
+
+    def _run_freely(self, free: Point, rows: Batch) -> Replay:
+        return self.run({}, rows.x, rows.y, free=free)
+
+    def _inspect(
+        self, x: Inputs, y: Tensor | None, some: Any, constants: Point, also_at: Iterable[Point]
+    ) -> None:
+        first, rows = self._reading.discover(x, y, some)
+        self._program, self.observed = Program(first), _observed_site(first, rows.y)
+        self.sites, self.constants = self._program.sites, self._program.constants
+        self.modules, self._after_branch = first.modules, first.after_branch
+        self.rows_checked, self.target = first.rows, rows.y[:0]
+        for name, own in self.constants.items():
+            if name in constants and constants[name].shape == own.shape:
+                self.constants[name] = constants[name].to(own)
+
+        few = self._find_structure(first, rows)
+        near, *far = spread_points(self.sites, branches=bool(first.after_branch))
+        self.may_surprise = bool(far)
+        with self.comparable():
+            shortcuts = Shortcuts.allowed_by(first, self.structure)
+            shortcuts = shortcuts.checked(self._run_freely, self.structure, rows, [near, *far])
+            self.shortcuts = shortcuts.checked(self._run_at, self.structure, rows, also_at)
+            seen = self._run_freely(near, few)
+            self.terms_read_y = self._terms_read_y(first, seen, few)
+        self.is_direct = self._runs_directly(seen, few)
+
+    @torch.no_grad()
+    def _find_structure(self, first: Discovery, rows: Batch) -> Batch:
+        """Run the model on another number of rows, and return the fewest that it accepts."""
+        self._row_factors: Mapping[str, int] = {}
+        few, layers = rows.take(torch.arange(2 if first.rows == 3 else 3) % first.rows), Layers({})
+        generators = _generator_states(self.device)
+        try:
+            other = self.run(first.values, few.x, few.y, layers=layers)
+        except FAILURES:
+            few, layers = rows, Layers({})
+            other = self.run(first.values, few.x, few.y, layers=layers)
+        is_repeatable = generators == _generator_states(self.device)
+        self.structure = Structure.of(first, other, layers.dropouts, is_repeatable)
+        self._row_factors = self.structure.row_factors
+        for name, site in self.sites.items():
+            in_plate = first.plates.get(name, set()) & first.plates[self.observed]
+            if site.is_latent and (in_plate or (few is rows and first.rows in site.shape)):
+                self.sites[name] = replace(site, role=Role.PER_ROW)
+        _refuse_roles(self)
+        return few
+
+    @torch.no_grad()
+    def _terms_read_y(self, first: Discovery, seen: Replay, rows: Batch) -> bool:
+        """Compare a run with its like without targets, which must not change the prediction."""
+        ours, blind = seen.observation, self.run(seen.values, rows.x).observation
+        plain = ours._replace(weight=None, factors=None)
+        if not agree(plain.by_row(), plain._replace(distribution=blind.distribution).by_row()):
+            raise ValueError(
+                "The observed site's distribution depends on y, which is unknown at prediction. "
+                "Use y only as obs=y, in a mask or in a pyro.factor."
+            )
+        with first.provenance as provenance:
+            first.row_factors = self._row_factors
+            sources = provenance.sources(first.observation.weight, first.observation.factors)
+        pairs = [(ours.weight, blind.weight), (ours.factors, blind.factors)]
+        pairs = [(a, b) for a, b in pairs if a is not None or b is not None]
+        return bool(pairs) and (
+            "y" in sources | provenance.escaped
+            or not all(a is not None and b is not None and agree(a, b) for a, b in pairs)
+        )
+
+    @torch.no_grad()
+    def _runs_directly(self, seen: Replay, rows: Batch) -> bool:
+        """Tell whether a replica gives the same, without Pyro and without the user's tensors."""
+        if not (self.modules.is_a_module and self.structure.is_repeatable):
+            return False
+        provenance, expected = Provenance({}), seen.observation
+        provenance.mark(seen.values, "site")
+        try:
+            with _NoStatements():
+                replay = self._replay(seen.values, rows.x, {})
+                self._call(self._program.call_directly, replay, provenance, rows.x, rows.y)
+        except Exception:  # whatever a module makes of being replicated
+            return False
+        return (
+            set(map(id, self.modules.tensors().values())).isdisjoint(map(id, provenance.reads))
+            and ("site" not in provenance.escaped or bool(self._after_branch))
+            and (expected.weight is None) == (replay.observation.weight is None)
+            and agree(expected.by_row(), replay.observation.by_row())
+        )
 
 
-def _dtypes_to_try(owned: list[Tensor], given: list[Tensor]) -> list[torch.dtype]:
-    """A module settles the dtype; a bare function reveals its own only by running."""
-    if floats := [tensor.dtype for tensor in owned if tensor.is_floating_point()]:
-        return floats[:1]
-    offered = [tensor.dtype for tensor in given if tensor.dtype == torch.float64]
-    return list(dict.fromkeys([*offered, torch.get_default_dtype(), torch.float64, torch.float32]))
+class _NoStatements(Messenger):
+    def _process_message(self, msg: Any) -> None:
+        raise RuntimeError("The model makes Pyro statements of its own.")
 
 
-def _observed_site(survey: Survey, y: Tensor) -> str:
-    """Return the name of the observed site, after checking the kinds of site that the model has."""
-    if not survey.observations:
-        raise ValueError(_NOTHING_OBSERVED)
-    ((name, statement),) = survey.observations.items()
-    seen = statement.value.flatten()
+def _generator_states(device: torch.device) -> list[bytes]:
+    cards = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *cards)]
+
+
+def _observed_site(first: Discovery, y: Tensor) -> str:
+    if not first.observations:
+        raise ValueError(NOTHING_OBSERVED)
+    ((name, observation),) = first.observations.items()
+    seen = observation.value.flatten()
     if len(seen) != y.numel() or not torch.allclose(seen, y.flatten().to(seen)):
         raise ValueError(
             f"The site {name!r} observes something other than y, so predictions would not be about "
             "y. Transform y before fitting, or use a distribution such as LogNormal."
         )
-    statement.check_support()
-    if survey.discrete:
-        raise ValueError(
-            f"The latent sites {survey.discrete} are discrete, and every method here follows "
-            "gradients. Sum them out, for example with MixtureSameFamily."
-        )
+    observation.check_support()
     return name
+
+
+def _refuse_roles(model: BoundModel) -> None:
+    if names := [name for name, site in model.sites.items() if site.role is Role.DISCRETE]:
+        raise ValueError(
+            f"The latent sites {names} are discrete, and every method here follows gradients. Sum "
+            "them out, for example with MixtureSameFamily."
+        )
+    for name, site in model.sites.items():
+        if site.role is Role.PER_ROW:
+            raise ValueError(
+                f"The latent site {name!r} has shape {tuple(site.shape)}. A site inside the data "
+                "plate cannot carry over to new rows: move it outside the plate."
+            )

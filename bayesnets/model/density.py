@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from torch import Tensor
 from torch.distributions import Normal
 
-from bayesnets.model.bound import Model
-from bayesnets.model.distributions import core_of
-from bayesnets.model.layout import Layout
+from bayesnets.model.bound import BoundModel
+from bayesnets.model.inputs import Batch
+from bayesnets.model.layers import Layers
 from bayesnets.model.replay import Replay
-from bayesnets.runtime.data import Batch
+from bayesnets.model.sites import Layout, Role, acts_as, core_of
 
 
 class Density(Layout):
@@ -37,7 +36,7 @@ class Density(Layout):
 
     def __init__(
         self,
-        model: Model,
+        model: BoundModel,
         held: Mapping[str, Tensor] | None = None,
         constants: Mapping[str, Tensor] | None = None,
         batch_statistics: bool = False,
@@ -45,12 +44,14 @@ class Density(Layout):
         self.model, self.held, self.constants = model, dict(held or {}), dict(constants or {})
         self.batch_statistics = batch_statistics and bool(model.running_statistics)
         self.adapting = [mean for mean, _ in model.running_statistics if batch_statistics]
-        self._indices = {name: site.start for name, site in model.sites.items() if site.is_index}
-        sites = [s for n, s in model.sites.items() if n not in self.held and not s.is_index]
+        self._indices = {
+            n: site.start for n, site in model.sites.items() if site.role is Role.INDEX
+        }
+        sites = [s for n, s in model.sites.items() if n not in self.held and n not in self._indices]
         super().__init__(sites, model.dtype, model.device)
 
-        priors = {name: core_of(prior) for name, prior in model.structure.fixed_priors.items()}
-        normal = {n: p for n, p in priors.items() if isinstance(p, Normal) and n in self.sites}
+        priors = {name: core_of(prior) for name, prior in model.shortcuts.fixed_priors.items()}
+        normal = {n: p for n, p in priors.items() if acts_as(p, Normal) and n in self.sites}
         self.gaussian = set(normal)
         self.prior_mean = self.flatten({name: prior.loc for name, prior in normal.items()})
         self.prior_precision = self.flatten({n: prior.scale**-2 for n, prior in normal.items()})
@@ -72,13 +73,22 @@ class Density(Layout):
         return Density(self.model, self.held, self.constants | dict(statistics or {}))
 
     def replay(
-        self, theta: Tensor, batch: Batch, values: Mapping[str, Tensor] | None = None, **layers: Any
+        self,
+        theta: Tensor,
+        batch: Batch,
+        values: Mapping[str, Tensor] | None = None,
+        momentum: float = 0.0,
+        validate: bool = False,
     ) -> Replay:
-        """Run the model at ``theta``; ``values`` adds masks and indices, or overrides constants."""
-        values = self.constants | dict(values or {})
+        """Run the model at ``theta``; ``values`` adds masks and indices, or overrides constants.
+
+        ``Layers`` explains the options.
+        """
+        values = self.model.constants | self.constants | dict(values or {})
         unset = {name: start for name, start in self._indices.items() if name not in values}
         free = unset | self.held | self.split(theta)
-        return self.model.run(values, batch.x, batch.y, free=free, adapting=self.adapting, **layers)
+        layers = Layers(values, self.adapting, momentum, validate)
+        return self.model.run(values, batch.x, batch.y, free=free, layers=layers)
 
     def log_joint(
         self,
@@ -98,7 +108,7 @@ class Density(Layout):
 
     def log_likelihood(self, replay: Replay, batch: Batch) -> Tensor:
         """Return the weighted sum of the terms that belong to rows."""
-        return (batch.weight * self.model.row_terms(replay)).sum()
+        return (batch.weight * replay.observation.by_row()).sum()
 
     def log_prior(self, theta: Tensor, replay: Replay, *, jacobian: bool = True) -> Tensor:
         """Return the sum of the terms that belong to no row."""
@@ -114,11 +124,10 @@ class Density(Layout):
         self, replay: Replay, *, jacobian: bool = True, skip: Collection[str] = ()
     ) -> Tensor | float:
         """Return the remaining priors, but for those to ``skip``, plus the global factors."""
-        structure = self.model.structure
-        constant = self.held.keys() & structure.fixed_priors.keys()
+        constant = self.held.keys() & self.model.shortcuts.fixed_priors.keys()
         left_out = {*self.gaussian, *self._indices, *constant, *skip}
         statements = [s for name, s in replay.latents.items() if name not in left_out]
-        statements += [f for name, f in replay.factors.items() if name not in structure.row_factors]
+        statements += [f for name, f in replay.factors.items() if name not in replay.row_factors]
         terms = [statement.log_prob().sum() for statement in statements]
         if jacobian:
             terms += [j for name, j in replay.log_jacobians.items() if name not in left_out]

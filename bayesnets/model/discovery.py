@@ -1,72 +1,70 @@
-"""The first run of a Pyro function: find its sites, choose where they start, and size its work."""
+"""The first run of a Pyro function: find its sites and modules."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 import pyro
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 
-from bayesnets.model.distributions import is_unconstrained, shape_of, support_of
-from bayesnets.model.provenance import Watcher
+from bayesnets.model.inputs import Inputs, count_rows
+from bayesnets.model.layers import validation_set_to
+from bayesnets.model.modules import Modules, copy_to, on_device
+from bayesnets.model.provenance import Provenance
 from bayesnets.model.replay import Message, Replay
+from bayesnets.model.sites import Role, Site, is_unconstrained, shape_of, support_of
 
 
-@dataclass(frozen=True)
-class Site:
-    """An unknown of the model.
+class Discovery(Replay):
+    """A run of ``function(x, y)`` that invents a starting value for each site that it meets.
+
+    Four hints are read from a site's ``infer`` dict: ``"weight"`` is the module's parameter that
+    the site stands in for, and ``"start"`` is where to start, if not at that parameter.
+    ``"index"`` marks an epistemic index, and ``"builtin"`` a site of the library's own.
 
     Attributes
     ----------
-    name
-        The name in ``pyro.sample`` or ``pyro.param``.
-    shape
-        The shape of its value.
-    start
-        The centre of its initial values, in unconstrained space.
-    spread
-        Their standard deviation; zero if the model gives the initial value.
-    support
-        The constraint on its value.
-    is_latent
-        True for ``pyro.sample``; False for ``pyro.param``, which gets a point estimate.
-    is_weight
-        Whether the initial value comes from a torch module.
-    is_index
-        Whether it is an epistemic index: a latent site that keeps its prior, and is not inferred.
+    modules
+        Those that the function called.
+    provenance
+        What was computed from a ``"site"``, from ``"x"`` and from ``"y"``.
+    plates
+        The names of the plates around each statement.
+    after_branch
+        The statements that Python made after it had read a site's value.
     """
 
-    name: str
-    shape: torch.Size
-    start: Tensor
-    spread: float
-    support: constraints.Constraint
-    is_latent: bool
-    is_weight: bool
-    is_index: bool = False
-
-
-class Survey(Replay):
-    """A replay that invents a starting value for each site that it meets.
-
-    Three hints are read from a site's ``infer`` dict: ``"weight"`` is the module's parameter that
-    the site stands in for, and ``"start"`` is where to start, if not at that parameter.
-    ``"index"`` marks an epistemic index.
-    """
-
-    def __init__(self, rows: int, all_rows: int, dtype: torch.dtype) -> None:
-        super().__init__({}, {}, None, rows, dtype)
-        self._all_rows = all_rows
-        self.watcher = Watcher()
+    def __init__(
+        self,
+        function: Callable,
+        x: Inputs,
+        y: Tensor | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        validate: bool = False,
+    ) -> None:
+        super().__init__({}, {}, count_rows(x), dtype)
+        self.modules, self.device = Modules(function), device
+        self.provenance = Provenance({}, validate)
         self.sites: dict[str, Site] = {}
-        self.values: dict[str, Tensor] = {}
+        self.plates: dict[str, set[str]] = {}
+        self.after_branch: set[str] = set()
         self.registered: dict[int, str] = {}  # id of a module's parameter -> its site
         self.replaced: set[int] = set()  # ids of modules' parameters that latents stand in for
-        self.discrete: list[str] = []
+        self.provenance.mark(x, "x")
+        self.provenance.mark(y, "y")
+        with self.modules.borrowed(), self.modules.discovering(), on_device(device):
+            tensors = self.modules.tensors()
+            self.moved = {n: copy_to(device, t) for n, t in tensors.items() if t.device != device}
+            with validation_set_to(validate), self, self.provenance:
+                self.modules.run(self.moved, x, y)
 
-    def _shown(self, shape: torch.Size) -> tuple[int, ...]:
-        return tuple(self._all_rows if size == self.rows else size for size in shape)
+    def _pyro_sample(self, msg: Message) -> None:
+        self.plates[msg["name"]] = {plate.name for plate in msg["cond_indep_stack"]}
+        if "site" in self.provenance.escaped:
+            self.after_branch.add(msg["name"])
+        super()._pyro_sample(msg)
 
     def _point(self, msg: Message) -> Tensor:
         name = msg["name"]
@@ -79,49 +77,47 @@ class Survey(Replay):
             if name not in store:
                 raise ValueError(f"pyro.param({name!r}) needs an initial value inside the model.")
             initial, support = store[name], store.get_state()["constraints"][name]
-        is_weight = isinstance(initial, torch.nn.Parameter) and is_unconstrained(support)
+        is_weight = isinstance(initial, nn.Parameter) and is_unconstrained(support)
         if is_weight:
             self.registered[id(initial)] = name
         initial = initial() if callable(initial) else initial
         with torch._C.DisableTorchFunction():  # bookkeeping, not a use by the model
             value = initial.detach().clone()
             start = transform_to(support).inv(value)
-        self.sites[name] = Site(name, value.shape, start, 0.0, support, False, is_weight)
-        return self._keep(name, value)
+        return self._keep(Site(name, Role.POINT, value.shape, start, 0, support, is_weight), value)
 
     def _latent(self, msg: Message) -> Tensor:
         name, prior, hints = msg["name"], msg["fn"], msg["infer"]
-        if prior.support.is_discrete:
-            self.discrete.append(name)
-            return prior.sample()
-        support = support_of(prior)
-        transform = biject_to(support)
-        given = hints.get("start", hints.get("weight"))
+        support, given = support_of(prior), hints.get("start", hints.get("weight"))
+        role, spread = Role.INDEX if hints.get("index") else Role.GLOBAL, 0.0
         with torch._C.DisableTorchFunction(), torch.no_grad():
-            if given is None:
-                start, spread = _typical_range(prior)
+            if support.is_discrete:
+                role = Role.DISCRETE
+                start = value = prior.sample()
             else:
-                start = transform.inv(given.expand(shape_of(prior)).clone())
-                spread = start.new_zeros(())
-                self.replaced.add(id(hints.get("weight")))
-            value = transform(start + spread * torch.randn_like(start))
-        roles = True, "weight" in hints, bool(hints.get("index"))
-        self.sites[name] = Site(name, value.shape, start, float(spread), support, *roles)
-        return self._keep(name, value)
+                if given is None:
+                    start, spread = _typical_range(prior)
+                else:
+                    start = biject_to(support).inv(given.expand(shape_of(prior)).clone())
+                    self.replaced.add(id(hints.get("weight")))
+                value = biject_to(support)(start + spread * torch.randn_like(start))
+        is_builtin = "builtin" in hints
+        site = Site(name, role, value.shape, start, spread, support, "weight" in hints, is_builtin)
+        return self._keep(site, value)
 
-    def _keep(self, name: str, value: Tensor) -> Tensor:
-        self.values[name] = value
-        self.watcher.mark(value, "site")
+    def _keep(self, site: Site, value: Tensor) -> Tensor:
+        self.sites[site.name], self.values[site.name] = site, value
+        self.provenance.mark(value, "site")
         return value
 
 
-def _typical_range(prior: Distribution) -> tuple[Tensor, Tensor]:
+def _typical_range(prior: Distribution) -> tuple[Tensor, float]:
     """Return a centre and a spread to start from; a draw from a vague prior would be too wild."""
     transform = biject_to(support_of(prior))
     try:
         draws = transform.inv(prior.sample((15,))).nan_to_num()
     except NotImplementedError:  # an improper prior
-        return torch.zeros(transform.inverse_shape(shape_of(prior))), torch.tensor(0.3)
+        return torch.zeros(transform.inverse_shape(shape_of(prior))), 0.3
     centre = draws.median(0).values
     spread = 1.5 * (draws - centre).abs().median(0).values
     if is_unconstrained(prior.support):
@@ -129,4 +125,4 @@ def _typical_range(prior: Distribution) -> tuple[Tensor, Tensor]:
             centre = torch.where(prior.mean.isfinite(), prior.mean, centre)
     else:  # a prior such as Gamma(0.001, 0.001) has its median at the edge of the floats
         centre = torch.where((spread > 3) | (centre.abs() > 20), 0.0, centre)
-    return centre, 0.3 * spread.mean().clamp(max=1.0)
+    return centre, float(0.3 * spread.mean().clamp(max=1.0))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ def apply(function: Callable[[Tensor], Tensor], x: Inputs) -> Inputs:
 
 def parts(x: Inputs) -> list[Tensor]:
     """Return the tensors of an input."""
-    return list(x.values()) if isinstance(x, dict) else [x]
+    return list(x.values()) if isinstance(x, Mapping) else [x]
 
 
 def count_rows(x: Inputs) -> int:
@@ -29,9 +29,36 @@ def count_rows(x: Inputs) -> int:
     return len(parts(x)[0])
 
 
-def take_rows(x: Inputs, rows: Tensor | slice) -> Inputs:
+def take_rows(x: Inputs, rows: Tensor | slice | list[int]) -> Inputs:
     """Index the first axis."""
     return apply(lambda part: part[rows], x)
+
+
+class Batch(NamedTuple):
+    """Some rows. ``weight`` and ``row`` (its place in the data) have shape ``(rows,)``."""
+
+    x: Inputs
+    y: Tensor
+    weight: Tensor
+    row: Tensor
+
+    @classmethod
+    def of(cls, x: Inputs, y: Tensor, dtype: torch.dtype) -> "Batch":
+        """Return rows that each count once."""
+        weight = torch.ones(len(y), dtype=dtype, device=y.device)
+        return cls(x, y, weight, torch.arange(len(y), device=y.device))
+
+    def take(self, rows: Tensor | slice) -> "Batch":
+        """Index the row axis."""
+        return Batch(take_rows(self.x, rows), self.y[rows], self.weight[rows], self.row[rows])
+
+    def padded(self, rows: int) -> "Batch":
+        """Return the batch filled up to ``rows`` with copies that weigh nothing."""
+        if rows == len(self.y):
+            return self
+        position = torch.arange(rows, device=self.y.device)
+        filled = self.take(position % len(self.y))
+        return filled._replace(weight=filled.weight * (position < len(self.y)))
 
 
 def as_tensor(values: Any, name: str) -> Tensor:

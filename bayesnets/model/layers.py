@@ -10,9 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from pyro.poutine import util as handlers
+from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
+
+from bayesnets.process import LOCK
 
 # How many trailing axes share one coin toss. Alpha dropout is listed so that it is switched off.
 _SHARED_AXES: dict[Callable, int | None] = {
@@ -38,6 +42,17 @@ def mask_name(call: int) -> str:
     return f"dropout.{call}"
 
 
+def running_statistics(modules: nn.Module) -> list[tuple[str, str]]:
+    """Return the names of the mean and variance of each batch norm that is not frozen."""
+    return [
+        (f"{name}.running_mean", f"{name}.running_var")
+        for name, layer in modules.named_modules()
+        if isinstance(layer, _BatchNorm)
+        and layer.track_running_stats
+        and (layer.weight is None or layer.weight.requires_grad)
+    ]
+
+
 class Unchecked(TorchFunctionMode):
     """While active, distributions accept any argument.
 
@@ -53,12 +68,16 @@ class Unchecked(TorchFunctionMode):
 
 @contextmanager
 def validation_set_to(validate: bool) -> Iterator[None]:
-    """Set torch's default for a moment. It saves time, but older distributions keep their own."""
-    before, Distribution._validate_args = Distribution._validate_args, validate
-    try:
-        yield
-    finally:
-        Distribution._validate_args = before
+    """Set torch's and Pyro's defaults for a moment. Older distributions keep their own."""
+    with LOCK:
+        before = Distribution._validate_args, handlers.is_validation_enabled()
+        Distribution._validate_args = validate
+        handlers.enable_validation(validate)
+        try:
+            yield
+        finally:
+            Distribution._validate_args = before[0]
+            handlers.enable_validation(before[1])
 
 
 class Layers(TorchFunctionMode):
@@ -69,7 +88,8 @@ class Layers(TorchFunctionMode):
     values
         Site values, among which any masks are found.
     adapting
-        Running means of the batch-norm layers that are to use the batch's own statistics.
+        Names, among the values, of the running means of the batch-norm layers that are to use the
+        batch's own statistics.
     momentum
         How far those layers move their running statistics, in place, towards the batch's.
     validate
@@ -79,13 +99,13 @@ class Layers(TorchFunctionMode):
     def __init__(
         self,
         values: Mapping[str, Tensor],
-        adapting: Collection[Tensor] = (),
+        adapting: Collection[str] = (),
         momentum: float = 0.0,
         validate: bool = False,
     ) -> None:
         super().__init__()
-        self._values, self._momentum, self._validate = values, momentum, validate
-        self._adapting = {id(mean) for mean in adapting}
+        self._values, self._momentum, self.validates = values, momentum, validate
+        self._adapting = {id(values[name]) for name in adapting}
         self.dropouts: list[DropoutCall] = []
 
     def __torch_function__(
@@ -96,7 +116,7 @@ class Layers(TorchFunctionMode):
             return self._dropout(_SHARED_AXES[func], *args, **kwargs)
         if func is F.batch_norm:
             return self._batch_norm(*args, **kwargs)
-        if func is torch._is_all_true and not self._validate:
+        if func is torch._is_all_true and not self.validates:
             return True
         return func(*args, **kwargs)
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from threading import get_ident
 from typing import Any
 
 import pyro
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from bayesnets.process import LOCK
 
-class Networks(nn.Module):
+
+class Modules(nn.Module):
     """A Pyro function together with the modules that it calls, wherever it keeps them."""
 
     def __init__(self, function: Callable) -> None:
@@ -25,35 +26,56 @@ class Networks(nn.Module):
 
     def forward(self, *args: Any) -> Any:
         """Call the function."""
-        return self._call[0](*args)
+        return self.module[0](*args) if self.is_a_module else self._call[0](*args)
+
+    @property
+    def is_a_module(self) -> bool:
+        """Whether the function is itself a module, and so can be replicated."""
+        return isinstance(self._call[0], nn.Module)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether there is a recurrent layer, whose fast kernels lack some derivatives."""
+        return any(isinstance(module, nn.RNNBase) for module in self.modules())
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return every parameter and buffer by name."""
+        return {**dict(self.named_parameters()), **dict(self.named_buffers())}
 
     def run(self, tensors: Mapping[str, Tensor], *args: Any) -> Any:
         """Call the function with some parameters and buffers replaced."""
-        with self.borrowed():
-            return functional_call(self, dict(tensors), args) if tensors else self.forward(*args)
+        try:
+            with swapped(self, tensors), self._differentiable():
+                return self.forward(*args)
+        except IndexError as error:
+            if "out of" not in str(error):  # such as too many indices
+                raise
+            raise ValueError(
+                f"x holds an index that is out of range for the model: {error}"
+            ) from error
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Put the modules in evaluation mode, beside an empty parameter store."""
-        training = [module for module in self.modules() if module.training]
-        try:
-            for module in training:
-                vars(module)["training"] = False
-            with pyro.get_param_store().scope(), self._differentiable():
+        """Take this thread's turn: modules in evaluation mode, beside an empty parameter store."""
+        with LOCK, pyro.get_param_store().scope():
+            training = [module for module in self.modules() if module.training]
+            try:
+                for module in training:
+                    vars(module)["training"] = False
                 yield
-        finally:
-            for module in training:
-                vars(module)["training"] = True
+            finally:
+                for module in training:
+                    vars(module)["training"] = True
 
     @contextmanager
     def discovering(self) -> Iterator[None]:
         """Adopt each module that gets called, and undo what the calls do to its buffers."""
-        known = set(self.modules())
+        known, thread = set(self.modules()), get_ident()
         training: list[nn.Module] = []
         buffers = [(buffer, buffer.clone()) for buffer in self.buffers()]
 
         def adopt(module: nn.Module, args: Any) -> None:
-            if module not in known:
+            if module not in known and get_ident() == thread:  # the hook is the whole process's
                 known.update(module.modules())
                 self.module.append(module)
                 with torch._C.DisableTorchFunction():  # bookkeeping, not a use by the model
@@ -74,20 +96,51 @@ class Networks(nn.Module):
 
     def _differentiable(self) -> AbstractContextManager:
         """CuDNN gives a recurrent layer no gradient in evaluation mode."""
-        if torch.cuda.is_available() and any(isinstance(m, nn.RNNBase) for m in self.modules()):
+        if torch.cuda.is_available() and self.is_recurrent:
             return torch.backends.cudnn.flags(enabled=False)
         return nullcontext()
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Return every parameter and buffer by name."""
-        return {**dict(self.named_parameters()), **dict(self.named_buffers())}
 
-    def running_statistics(self) -> list[tuple[str, str]]:
-        """Return the names of the mean and variance of each batch norm that is not frozen."""
-        return [
-            (f"{name}.running_mean", f"{name}.running_var")
-            for name, layer in self.named_modules()
-            if isinstance(layer, _BatchNorm)
-            and layer.track_running_stats
-            and (layer.weight is None or layer.weight.requires_grad)
-        ]
+@contextmanager
+def swapped(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> Iterator[None]:
+    """Put tensors in the place of the named parameters and buffers, and of all tied to those."""
+    slots: list[tuple[str, Any, str, Tensor]] = [
+        (f"{path}.{key}".lstrip("."), table, key, tensor)
+        for path, part in (module.named_modules() if tensors else ())
+        for table in (part._parameters, part._buffers)
+        for key, tensor in table.items()
+        if tensor is not None
+    ]
+    replacements = {id(tensor): tensors[name] for name, *_, tensor in slots if name in tensors}
+    try:
+        for _, table, key, tensor in slots:
+            table[key] = replacements.get(id(tensor), tensor)
+        yield
+    finally:
+        for _, table, key, tensor in slots:
+            table[key] = tensor
+
+
+def replica(module: Any, alias: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+    """Return a module's structure anew, in evaluation mode, around aliases of its tensors."""
+    parts = {id(part): (part, object.__new__(type(part))) for part in module.modules()}
+    for part, twin in parts.values():
+        vars(twin).update(
+            vars(part),
+            training=False,
+            _parameters={n: t if t is None else alias(t) for n, t in part._parameters.items()},
+            _buffers={n: t if t is None else alias(t) for n, t in part._buffers.items()},
+            _modules={n: m if m is None else parts[id(m)][1] for n, m in part._modules.items()},
+        )
+    return parts[id(module)][1]
+
+
+def on_device(device: torch.device) -> AbstractContextManager:
+    """Have a model make its tensors on this device."""
+    return nullcontext() if device.type == "cpu" else device
+
+
+def copy_to(device: torch.device, tensor: Tensor) -> Tensor:
+    """Return a new tensor object; on the same device, it shares the memory."""
+    copy = tensor.detach().to(device)
+    return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy

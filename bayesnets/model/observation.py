@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
 from torch import Tensor
-from torch.distributions import Distribution, Independent
+from torch.distributions import Independent
 
-from bayesnets.model.distributions import shape_of
+from bayesnets.model.layers import Unchecked
+from bayesnets.model.sites import acts_as, elementwise, shape_of
 
 
 class Observation(NamedTuple):
@@ -31,10 +32,10 @@ class Observation(NamedTuple):
     factors: Tensor | None = None
 
     @classmethod
-    def of(cls, distribution: Distribution, value: Tensor, weight: Tensor | None) -> "Observation":
+    def of(cls, distribution: Any, value: Tensor, weight: Tensor | None) -> "Observation":
         """Unwrap ``to_event``, ``expand`` and ``mask``; ``weight`` is over the batch shape."""
         shape = shape_of(distribution)
-        while isinstance(distribution, Independent | ExpandedDistribution | MaskedDistribution):
+        while acts_as(distribution, Independent, ExpandedDistribution, MaskedDistribution):
             if isinstance(distribution, MaskedDistribution):
                 mask = torch.as_tensor(distribution._mask, device=value.device)
                 weight = mask.to(value.dtype) if weight is None else weight * mask
@@ -54,6 +55,20 @@ class Observation(NamedTuple):
 
     def by_row(self, axis: int = 0) -> Tensor:
         """Return each row's log-likelihood: the sum over the axes that follow the row ``axis``."""
-        terms = self.weighted(self.distribution.log_prob(self.value))
+        with Unchecked():
+            terms = self.weighted(self.distribution.log_prob(self.value))
         terms = terms.flatten(axis + 1).sum(-1) if terms.ndim > axis + 1 else terms
         return terms if self.factors is None else terms + self.factors
+
+    def check_support(self) -> None:
+        """Refuse targets that count, and that the distribution cannot give."""
+        support = elementwise(self.distribution.support)
+        impossible = ~support.check(self.value)
+        if self.weight is not None:
+            impossible &= self.weight[(..., *(None,) * (impossible.ndim - self.weight.ndim))] != 0
+        if impossible.any():
+            raise ValueError(
+                f"y holds {self.value[impossible][0].tolist()}, which is out of range for the "
+                f"likelihood: its support is {support}. Labels count from 0, and each class needs "
+                "an output."
+            )

@@ -1,18 +1,15 @@
 """A Pyro function made pure: every tensor that it depends on is passed in by name."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from bayesnets.model.discovery import Survey
+from bayesnets.model.discovery import Discovery
 from bayesnets.model.layers import Layers, validation_set_to
-from bayesnets.model.modules import Networks
+from bayesnets.model.modules import Modules, copy_to, on_device, replica
 from bayesnets.model.replay import Replay
-from bayesnets.process import LOCK
 
 
 class Program:
@@ -26,62 +23,43 @@ class Program:
         A copy of its modules' buffers, and of their parameters that are not sites.
     """
 
-    def __init__(
-        self, function: Callable, survey: Survey, device: torch.device, *args: Any
-    ) -> None:
-        self.networks, self.device = Networks(function), device
-        for tensor in tree_leaves(args):
-            survey.watcher.mark(tensor, "data")
-        # Until they are copied below, the modules' tensors may be on another device.
-        moved = {
-            n: _copy_to(device, t) for n, t in self.networks.tensors().items() if t.device != device
-        }
-        with self.networks.discovering(), self._on_device(), survey, survey.watcher:
-            self.networks.run(moved, *args)
-
-        self.sites = dict(sorted(survey.sites.items(), key=lambda item: not item[1].is_latent))
-        tensors = self.networks.tensors() | moved
+    def __init__(self, first: Discovery) -> None:
+        self.modules, self._device, self._moved = first.modules, first.device, first.moved
+        self.sites = dict(sorted(first.sites.items(), key=lambda item: not item[1].is_latent))
+        tensors = self.modules.tensors() | first.moved
         self.constants = {
             name: tensor.detach().clone()
             for name, tensor in tensors.items()
-            if id(tensor) not in survey.registered and id(tensor) not in survey.replaced
+            if id(tensor) not in first.registered and id(tensor) not in first.replaced
         }
-        self._moved = moved
         # pyro.module ignores the value that pyro.param returns, so it is put into the module.
         self._slots = {name: name for name in self.constants} | {
-            name: survey.registered[id(tensor)]
+            name: first.registered[id(tensor)]
             for name, tensor in tensors.items()
-            if id(tensor) in survey.registered
+            if id(tensor) in first.registered
         }
-        reads = {id(tensor) for tensor in survey.watcher.reads}
-        for identity, name in survey.registered.items():
+        reads = set(map(id, first.provenance.reads))
+        for identity, name in first.registered.items():
             if identity in reads and name not in self._slots.values():
                 raise ValueError(
                     f"The model registers the parameter {name!r}, but reads it without calling "
                     "its module. Call the module, or use the value that pyro.param returns."
                 )
+        self._private: Modules | None = None
 
-    def call(
-        self,
-        replay: Replay,
-        values: Mapping[str, Tensor],
-        *args: Any,
-        adapting: Collection[str] = (),
-        momentum: float = 0.0,
-        validate: bool = False,
-    ) -> None:
-        """Run the function under a replay; ``Layers`` explains the options."""
-        tensors = self._moved | {slot: values[name] for slot, name in self._slots.items()}
-        layers = Layers(values, [values[name] for name in adapting], momentum, validate)
-        with LOCK, validation_set_to(validate), self._on_device(), replay, layers:
-            self.networks.run(tensors, *args)
-        replay.dropouts = layers.dropouts
+    def call(self, replay: Replay, layers: Layers, *args: Any) -> None:
+        """Run the function as Pyro does, in this thread's turn."""
+        borrowed, validation = self.modules.borrowed(), validation_set_to(layers.validates)
+        with borrowed, validation, on_device(self._device), replay, layers:
+            self.modules.run(self._tensors(replay.values), *args)
 
-    def _on_device(self) -> AbstractContextManager:
-        return nullcontext() if self.device.type == "cpu" else self.device
+    def call_directly(self, replay: Replay, layers: Layers, *args: Any) -> None:
+        """Run a replica of the modules, past Pyro's stack. This touches nothing that is shared."""
+        if self._private is None:  # first called during the inspection, which holds the lock
+            self._private = replica(self.modules, cache(lambda t: copy_to(t.device, t)))
+        modules, tensors = replica(self._private), self._tensors(replay.values)
+        with on_device(self._device), replay.direct(), layers:
+            modules.run(tensors, *args)
 
-
-def _copy_to(device: torch.device, tensor: Tensor) -> Tensor:
-    copy = tensor.detach().to(device)
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    return torch.nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
+    def _tensors(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self._moved | {slot: values[name] for slot, name in self._slots.items()}

@@ -1,53 +1,43 @@
-"""Run a Pyro model at given values, and keep what it says about them."""
+"""Run a Pyro model at given values, and keep what it says about them.
 
-from collections.abc import Mapping
+Pyro sends each statement through one stack of handlers for the whole process. The library's own
+models make theirs with the functions at the end, which are Pyro's unless a replay is ``direct``:
+then they reach it without the stack, and threads need not take turns.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import pyro
 import torch
-from pyro.distributions import Unit
+from pyro.distributions import Independent, Unit
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, Independent, biject_to
+from torch.distributions import Distribution, biject_to
 
-from bayesnets.model.distributions import elementwise, is_unconstrained, shape_of, support_of
-from bayesnets.model.layers import DropoutCall, Unchecked
+from bayesnets.model.layers import Unchecked
+from bayesnets.model.observation import Observation
+from bayesnets.model.sites import is_unconstrained, shape_of, support_of
 
 Message = Any  # Pyro's description of one statement
 
+_DIRECT: ContextVar["Replay | None"] = ContextVar("direct replay", default=None)
+
 
 class Statement(NamedTuple):
-    """One ``pyro.sample`` or ``pyro.factor``, with the model's own scale and mask."""
+    """A latent site or a factor. ``weight`` is its scale times its mask; None stands for one."""
 
     distribution: Distribution
     value: Tensor
-    scale: float | Tensor
-    mask: bool | Tensor | None
-
-    def weighted(self, terms: Tensor) -> Tensor:
-        """Apply the model's scale and mask to terms of the distribution's batch shape."""
-        if isinstance(self.scale, Tensor) or self.scale != 1:
-            terms = terms * self.scale
-        return terms if self.mask is None else torch.where(torch.as_tensor(self.mask), terms, 0.0)
+    weight: Tensor | None
 
     def log_prob(self) -> Tensor:
         """Return the statement's terms of the log density, in the distribution's batch shape."""
         with Unchecked():
-            return self.weighted(self.distribution.log_prob(self.value))
-
-    def by_row(self, rows: int, axis: int = 0) -> Tensor:
-        """Return the terms summed within each row, shape ``(rows,)``."""
-        return self.log_prob().movedim(axis, 0).reshape(rows, -1).sum(1)
-
-    def check_support(self) -> None:
-        """Refuse observations that the distribution cannot give."""
-        support = elementwise(self.distribution.support)
-        if not (possible := support.check(self.value)).all():
-            raise ValueError(
-                f"y holds {self.value[~possible][0].tolist()}, which is out of range for the "
-                f"likelihood: its support is {support}. Labels count from 0, and each class needs "
-                "an output."
-            )
+            return Observation(*self).weighted(self.distribution.log_prob(self.value))
 
 
 class Replay(Messenger):
@@ -60,12 +50,14 @@ class Replay(Messenger):
     free
         Values of further latent sites in unconstrained space. They are mapped to the support
         here, because a support may depend on other sites.
-    observed
-        Name of the observed site.
     rows
         Number of rows in the input.
     dtype
         The model's floating-point type.
+    observed
+        Name of the observed site.
+    row_factors
+        The row axis of each factor that has one.
     from_prior
         Whether to draw the latent sites from their priors after all.
     """
@@ -74,50 +66,97 @@ class Replay(Messenger):
         self,
         values: Mapping[str, Tensor],
         free: Mapping[str, Tensor],
-        observed: str | None,
         rows: int,
         dtype: torch.dtype,
+        observed: str | None = None,
+        row_factors: Mapping[str, int] | None = None,
         from_prior: bool = False,
     ) -> None:
         super().__init__()
-        self._values, self._free, self._observed = values, free, observed
-        self.rows, self._dtype, self._from_prior = rows, dtype, from_prior
+        self.values, self._free, self.rows, self._dtype = dict(values), free, rows, dtype
+        self._observed, self._from_prior = observed, from_prior
+        self.row_factors = row_factors or {}
         self.latents: dict[str, Statement] = {}
         self.factors: dict[str, Statement] = {}
-        self.observations: dict[str, Statement] = {}
+        self.observations: dict[str, Observation] = {}
         self.deterministics: dict[str, Tensor] = {}
         self.log_jacobians: dict[str, Tensor] = {}
-        self.dropouts: list[DropoutCall] = []
 
     @property
-    def observation(self) -> Statement:
-        """The observed site. Its distribution has the row axis first."""
-        (statement,) = self.observations.values()
-        return statement
+    def observation(self) -> Observation:
+        """The observed site, with rows first, and with the factors that belong to its rows."""
+        (observation,) = self.observations.values()
+        terms = [self.factor_by_row(name) for name in self.factors if name in self.row_factors]
+        return observation._replace(factors=sum(terms[1:], terms[0]) if terms else None)
+
+    def factor_by_row(self, name: str) -> Tensor:
+        """Return a factor's terms summed within each row, shape ``(rows,)``."""
+        terms = self.factors[name].log_prob()
+        if self.rows == 1:  # squeeze() may have dropped the row's axis
+            return terms.sum()[None]
+        return terms.movedim(self.row_factors[name], 0).reshape(self.rows, -1).sum(1)
+
+    @contextmanager
+    def direct(self) -> Iterator[None]:
+        """Receive the library's own statements in this thread, and only their values."""
+        token = _DIRECT.set(self)
+        try:
+            yield
+        finally:
+            _DIRECT.reset(token)
+
+    def observe(self, name: str, distribution: Any, value: Tensor | None, weight: Any) -> Tensor:
+        """Take note of the observed site, and return its value."""
+        if self.observations or (value is not None and not value.ndim):
+            raise ValueError(
+                f"The model needs exactly one pyro.sample(..., obs=y), and {name!r} is another. "
+                "Use pyro.factor for any other term."
+            )
+        shape = shape_of(distribution)
+        if not shape or (self.rows == 1 and shape[0] != 1):
+            distribution = distribution.expand((self.rows, *distribution.batch_shape))
+            shape = shape_of(distribution)
+        if value is None:  # nothing is sampled: NaN shows up whatever is computed from the value
+            value = torch.full((), torch.nan, dtype=self._dtype).expand(shape)
+        if shape[0] != self.rows or _squeezed(value.shape) != _squeezed(shape):
+            raise ValueError(
+                f"The distribution at {name!r} has shape {tuple(shape)}, but y has shape "
+                f"{tuple(value.shape)}. They must agree, with rows first. Check the network's "
+                "number of outputs, squeeze an output of shape (rows, 1) inside a plate, and size "
+                "the plate from x."
+            )
+        observation = Observation.of(distribution, value.reshape(shape).to(self._dtype), weight)
+        if not observation.distribution.batch_shape:
+            raise ValueError(
+                f"The distribution at {name!r} spans all rows as one event. Make rows independent "
+                "given the latent sites."
+            )
+        self.observations[name] = observation
+        return value
 
     def _pyro_param(self, msg: Message) -> None:
         msg["value"], msg["stop"] = self._point(msg), True
 
     def _pyro_sample(self, msg: Message) -> None:
-        name, msg["stop"] = msg["name"], True
+        name, distribution, msg["stop"] = msg["name"], msg["fn"], True
         if site_is_subsample(msg):
             self._plate(msg)
         elif msg["infer"].get("_deterministic"):
             self.deterministics[name] = msg["value"]
         elif name in self.latents or name in self.factors or name in self.observations:
             raise ValueError(f"The model has two sites named {name!r}. Give each its own name.")
-        elif isinstance(msg["fn"], Unit):
-            self.factors[name] = self._statement(msg, msg["fn"], msg["value"])
+        elif isinstance(distribution, Unit):
+            self.factors[name] = Statement(distribution, msg["value"], self._weight(msg))
         elif msg["is_observed"] or name == self._observed:
-            self.observations[name] = self._observe(msg)
+            msg["value"] = self.observe(name, distribution, msg["value"], self._weight(msg))
         else:
-            msg["value"] = self._latent(msg)
-            self.latents[name] = self._statement(msg, msg["fn"], msg["value"])
+            msg["value"] = self.values[name] = self._latent(msg)
+            self.latents[name] = Statement(distribution, msg["value"], self._weight(msg))
 
     def _point(self, msg: Message) -> Tensor:
-        if msg["name"] not in self._values:
+        if msg["name"] not in self.values:
             raise ValueError(f"There is no value for the model's parameter {msg['name']!r}.")
-        return self._values[msg["name"]]
+        return self.values[msg["name"]]
 
     def _latent(self, msg: Message) -> Tensor:
         name, prior = msg["name"], msg["fn"]
@@ -129,8 +168,8 @@ class Replay(Messenger):
                 transform = biject_to(support)
                 value = transform(free)
                 self.log_jacobians[name] = transform.log_abs_det_jacobian(free, value).sum()
-        elif name in self._values:
-            value = self._values[name]
+        elif name in self.values:
+            value = self.values[name]
         elif self._from_prior:
             value = prior.sample().to(self._dtype)
         else:
@@ -141,45 +180,10 @@ class Replay(Messenger):
         if value.shape != shape_of(prior):
             raise ValueError(
                 f"The latent site {name!r} has shape {tuple(shape_of(prior))} on these {self.rows} "
-                f"rows, but its value has shape {tuple(value.shape)}. A site inside the data "
-                "plate, or sized from the data, cannot carry over to new rows: move it outside the "
-                "plate, and give it a fixed size."
+                f"rows, but its value has shape {tuple(value.shape)}. A site that is sized from "
+                "the data cannot carry over to new rows: give it a fixed size."
             )
         return value
-
-    def _observe(self, msg: Message) -> Statement:
-        distribution, value = msg["fn"], msg["value"]
-        if self.observations or (value is not None and not value.ndim):
-            raise ValueError(
-                f"The model needs exactly one pyro.sample(..., obs=y), and {msg['name']!r} is "
-                "another. Use pyro.factor for any other term."
-            )
-        if not shape_of(distribution):
-            distribution = distribution.expand((self.rows,))
-        if not distribution.batch_shape:  # to_event over the rows, in place of a plate
-            if not isinstance(distribution, Independent):
-                raise ValueError(
-                    f"The distribution at {msg['name']!r} spans all rows as one event. Make rows "
-                    "independent given the latent sites."
-                )
-            inner = distribution.reinterpreted_batch_ndims - 1
-            distribution = Independent(distribution.base_dist, inner, validate_args=False)
-        shape = shape_of(distribution)
-        if value is None:
-            # Nothing is sampled: NaN shows up any site that is computed from the observation.
-            value = msg["value"] = torch.full((), torch.nan, dtype=self._dtype).expand(shape)
-        if shape[0] != self.rows or _squeezed(value.shape) != _squeezed(shape):
-            raise ValueError(
-                f"The distribution at {msg['name']!r} has shape {self._shown(shape)}, but y has "
-                f"shape {self._shown(value.shape)}. They must agree, with rows first. Check the "
-                "network's number of outputs, squeeze an output of shape (rows, 1) inside a plate, "
-                "and size the plate from x."
-            )
-        return self._statement(msg, distribution, value.reshape(shape).to(self._dtype))
-
-    def _shown(self, shape: torch.Size) -> tuple[int, ...]:
-        """Return a shape as an error message should give it."""
-        return tuple(shape)
 
     def _plate(self, msg: Message) -> None:
         plate = msg["fn"]
@@ -191,13 +195,45 @@ class Replay(Messenger):
                 )
             msg["value"] = torch.arange(plate.subsample_size or plate.size)
 
-    def _statement(self, msg: Message, distribution: Distribution, value: Tensor) -> Statement:
-        scale = msg["scale"]
+    def _weight(self, msg: Message) -> Tensor | None:
+        scale, mask = msg["scale"], True if msg["mask"] is None else msg["mask"]
         for plate in msg["cond_indep_stack"]:  # batches carry their own N / B
-            if plate.full_size != plate.size:
+            if plate.full_size != plate.size == self.rows:
                 scale = scale * plate.size / plate.full_size
-        return Statement(distribution, value, scale, msg["mask"])
+        if mask is True and not isinstance(scale, Tensor) and abs(scale - 1) < 1e-12:
+            return None
+        return torch.as_tensor(scale, dtype=self._dtype) * mask
 
 
 def _squeezed(shape: torch.Size) -> list[int]:
     return [size for size in shape if size != 1]
+
+
+def sample(name: str, prior: Any, **hints: Any) -> Tensor:
+    """``pyro.sample`` for a latent site; ``Discovery`` explains the hints."""
+    replay = _DIRECT.get()
+    infer: Any = hints | {"builtin": True}
+    return replay.values[name] if replay else pyro.sample(name, prior, infer=infer)
+
+
+def param(name: str, initial: Tensor | Callable[[], Tensor]) -> Tensor:
+    """``pyro.param``."""
+    replay = _DIRECT.get()
+    return replay.values[name] if replay else pyro.param(name, initial)
+
+
+def deterministic(name: str, value: Tensor) -> Tensor:
+    """``pyro.deterministic``."""
+    replay = _DIRECT.get()
+    return (
+        replay.deterministics.setdefault(name, value) if replay else pyro.deterministic(name, value)
+    )
+
+
+def observe(name: str, distribution: Distribution, y: Tensor | None, rows: int) -> Tensor:
+    """``pyro.sample`` for the targets, in a plate over the rows."""
+    if replay := _DIRECT.get():
+        return replay.observe(name, distribution, y, None)
+    with pyro.plate("obs", rows):
+        per_row = Independent(distribution, len(distribution.batch_shape[1:]))
+        return pyro.sample(name, per_row, obs=y)

@@ -1,209 +1,243 @@
-"""Learn what depends on what in a model, by running it on other rows and at other values."""
+"""Shortcuts, each taken only if it agrees with the model as Pyro runs it on all the rows.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+The model is run on the rows, and again on a few of them, on a shuffled half, and on more than there
+are, at several points of its latent space. A shortcut that changes any term is dropped. Values can
+agree by chance, so a shortcut is dropped too if the first run's provenance speaks against it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.utils._pytree import tree_map
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from bayesnets.model.discovery import Site, Survey
-from bayesnets.model.inputs import Inputs, count_rows, take_rows
-from bayesnets.model.layers import mask_name
+from bayesnets.model.discovery import Discovery
+from bayesnets.model.inputs import Batch
 from bayesnets.model.replay import Replay, Statement
+from bayesnets.model.sites import Site, is_unconstrained
+from bayesnets.model.structure import Structure
 
-# A model is tried on this many rows, and again on a few of them. What changes belongs to the rows.
-TRIAL_ROWS, _FEW = 11, [9, 2, 5]
+Point = Mapping[str, Tensor]
+Run = Callable[[Point, Batch], Replay]
 
-
-class Mask(NamedTuple):
-    """A use of dropout, as a site.
-
-    ``shape`` has size 1 on ``row_axis``, where the layer's input has ``per_row`` entries for each
-    row. ``feeds`` names the weight that reads the result.
-    """
-
-    name: str
-    rate: float
-    shape: tuple[int, ...]
-    row_axis: int | None
-    per_row: int
-    feeds: str | None
+_REACHES = (1, 3, 10, 100)  # of the points that lie far from the start, in unconstrained space
+FAILURES = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ArithmeticError)
 
 
 @dataclass(frozen=True)
-class Structure:
-    """What a model does with its rows.
+class Shortcuts:
+    """What may stand in for the definition.
 
     Attributes
     ----------
-    is_repeatable
-        False if the model draws random numbers outside ``pyro.sample``.
-    is_row_wise
-        False if a row's output depends on other rows.
-    is_additive
-        False unless the log density is a prior plus a sum over rows, as minibatches assume.
-    has_plain_likelihood
-        False if a mask, a scale or a factor changes the rows' terms.
-    row_factors
-        The row axis of each factor that has one.
-    row_sites, pooled_sites
-        The deterministic sites that have rows first, and the others that depend on the rows.
+    chunks
+        Whether a row's prediction is the same whichever rows are beside it.
+    minibatches
+        Whether the density is a prior plus a sum over rows, as minibatches and padding assume.
+    pooled_sites
+        The deterministic sites and the rows' factors that need all rows at once.
     fixed_priors
-        The priors that depend neither on other sites nor on the data.
-    masks
-        The uses of dropout, in order.
-    width
-        Numbers per row in the largest activation.
-    convolves
-        Whether the model has a convolution.
+        The priors that are the same at every point, and so are built once.
+    mixes_rows
+        Whether chunks were dropped because the model ran on other rows, and gave other answers.
     """
 
-    is_repeatable: bool
-    is_row_wise: bool
-    is_additive: bool
-    has_plain_likelihood: bool
-    row_factors: dict[str, int]
-    row_sites: set[str]
-    pooled_sites: set[str]
+    chunks: bool
+    minibatches: bool
+    pooled_sites: frozenset[str]
     fixed_priors: dict[str, Distribution]
-    masks: list[Mask]
-    width: int
-    convolves: bool
+    mixes_rows: bool = False
 
+    @classmethod
+    def allowed_by(cls, first: Discovery, structure: Structure) -> "Shortcuts":
+        """Return those that the provenance of the first run leaves open."""
+        provenance = first.provenance
 
-@torch.no_grad()
-def find_structure(
-    run: Callable[..., Replay], survey: Survey, x: Inputs, y: Tensor, all_x: Inputs
-) -> Structure:
-    """Compare a model's first run with a few more, given its ``run`` method and trial rows."""
-    watcher, free = survey.watcher, {name: _nudged(site) for name, site in survey.sites.items()}
-    width = max([1, *(n // TRIAL_ROWS for n, _ in watcher.activations if n % TRIAL_ROWS == 0)])
-    generators = _generator_states(y.device)
-    every = run({}, x, y, free=free)
-    is_repeatable = generators == _generator_states(y.device)
-    few = run({}, take_rows(x, torch.tensor(_FEW)), y[_FEW], free=free)
+        def sources(statement: Statement) -> set[str]:
+            unmarked = statement._replace(value=statement.value.detach())
+            with provenance:
+                return provenance.sources(unmarked.log_prob())
 
-    seen, blind = every.observation, run({}, x, None, free=free).observation
-    unseen = seen._replace(distribution=blind.distribution)
-    if is_repeatable and not _agree(seen.log_prob(), unseen.log_prob()):
-        raise ValueError(
-            "The observed site's distribution depends on y, which is unknown at prediction. "
-            "Use y only as obs=y, or in a pyro.factor."
+        priors = {name: sources(statement) for name, statement in first.latents.items()}
+        rowless = [sources(s) for n, s in first.factors.items() if n not in structure.row_factors]
+        doubtful = {n for n in first.after_branch & priors.keys() if not first.sites[n].is_builtin}
+        return cls(
+            chunks=True,
+            minibatches=not any(found & {"x", "y"} for found in [*priors.values(), *rowless]),
+            pooled_sites=frozenset(
+                name
+                for name, value in first.deterministics.items()
+                if name not in structure.row_sites and provenance.sources(value) & {"x", "y"}
+            ),
+            fixed_priors={
+                name: statement.distribution
+                for name, statement in first.latents.items()
+                if not priors[name] and name not in doubtful and statement.weight is None
+            },
         )
-    is_row_wise = not is_repeatable or (
-        _same_terms(seen, few.observation, 0)
-        and _agree(seen.by_row(TRIAL_ROWS), _among_others(run, free, x, y, all_x, 2**20 // width))
-    )
 
-    def sources(statement: Statement) -> set[str]:
-        """Values can agree by chance, so follow what the first run computed them from."""
-        with watcher:
-            return watcher.sources(statement.log_prob())
+    @torch.no_grad()
+    def checked(
+        self, run: Run, structure: Structure, rows: Batch, points: Iterable[Point]
+    ) -> "Shortcuts":
+        """Return those that agree with the definition at these points."""
+        n, found = len(rows.y), self
+        order = torch.randperm(n, device=rows.y.device)
+        few = order[torch.arange(2 if n == 3 else 3) % n]
+        more = [order[: max(2, n // 2)], torch.arange(max(32, n + n // 8 + 1)).to(order) % n]
+        for point in points:
+            try:
+                whole = run(point, rows)
+            except FAILURES:  # the model is not defined here
+                continue
+            fixed = {
+                name: prior
+                for name, prior in found.fixed_priors.items()
+                if _same_statement(whole.latents[name], Statement(prior, whole.values[name], None))
+            }
+            found = replace(found, fixed_priors=fixed)
+            for chosen in [few, *more]:
+                if found.chunks:
+                    found = _against(found, run, structure, rows, point, whole, chosen)
+            more = []  # further sizes are tried once
+        return found
 
-    priors = {n: sources(s._replace(value=few.latents[n].value)) for n, s in survey.latents.items()}
-    axes = {
-        name: _row_axis(factor.log_prob().shape, few.factors[name].log_prob().shape)
-        for name, factor in every.factors.items()
+
+def spread_points(sites: Mapping[str, Site], branches: bool) -> Iterator[Point]:
+    """Yield a point near the start, then mirrored pairs of points ever farther from it.
+
+    The library's own sites, a network's weights among them, go far only if Python ``branches``.
+    """
+    sizes, near = {}, {}
+    for name, site in sites.items():  # at the start, a weight of zero could hide a dependence
+        size = 0.1 * float(site.start.abs().mean().clamp(max=3.0)) or 0.1
+        near[name] = site.start + max(size, site.spread) * torch.randn_like(site.start)
+        if branches or not (site.is_weight or site.is_builtin):
+            sizes[name] = size if site.is_weight else 1.0
+    yield near
+    for reach in _REACHES if sizes else ():
+        offsets = {}
+        for name, size in sizes.items():
+            noise = torch.rand_like(near[name]) - 0.5
+            farthest = reach if is_unconstrained(sites[name].support) else min(reach, 10)
+            offsets[name] = size * farthest * (2 * noise + noise.sign() / 2)
+        for sign in (1, -1):
+            yield near | {name: near[name] + sign * offset for name, offset in offsets.items()}
+
+
+def agree(a: Tensor, b: Tensor, noise: Tensor | None = None) -> bool:
+    """Tell whether two results differ by no more than rounding, or than some known ``noise``."""
+    if a.shape != b.shape or not a.is_floating_point() or not a.numel():
+        return torch.equal(a, b)
+    tolerance = max(1e-7, 5e-4 * (a.dtype != torch.float64), 8 * _precision(a))
+    slack = tolerance * float(a.nan_to_num(0, 0, 0).abs().median())
+    if noise is not None:
+        slack += 8 * float(noise.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(a, b, rtol=tolerance, atol=slack, equal_nan=True)
+
+
+class Derandomised(TorchDispatchMode):
+    """While active, random numbers are all one half, so that a noisy model can be compared."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo, which takes longer than a small fit
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        is_random = torch.Tag.nondeterministic_seeded in op.tags and isinstance(result, Tensor)
+        return result.fill_(0.5) if is_random else result
+
+
+def _against(
+    found: Shortcuts,
+    run: Run,
+    structure: Structure,
+    rows: Batch,
+    point: Point,
+    whole: Replay,
+    some: Tensor,
+) -> Shortcuts:
+    """Drop whatever differs between the run on all rows and one on some of them."""
+    try:
+        part = run(point, rows.take(some))
+        ours, theirs = (_row_terms(replay, structure) for replay in (whole, part))
+    except FAILURES:  # the model takes only these rows
+        return replace(found, chunks=False, minibatches=False)
+    differing = {
+        key
+        for key in ours.keys() | theirs.keys()
+        if key not in ours or key not in theirs or not agree(ours[key][some], theirs[key])
     }
-    row_factors = {name: axis for name, axis in axes.items() if axis is not None}
-    rowless = [
-        *priors.values(),
-        *(sources(survey.factors[n]) for n in axes.keys() - row_factors.keys()),
-    ]
-    row_sites = {
+    if differing:  # rounding depends on the batch's size, and a model may magnify it
+        rounded = _row_terms(run(_rounded(point), rows), structure)
+        differing -= {
+            key
+            for key in differing & ours.keys() & theirs.keys() & rounded.keys()
+            if agree(ours[key][some], theirs[key], noise=rounded[key] - ours[key])
+        }
+    kinds = {kind for kind, _ in differing}
+    rowless = [_rowless(replay, structure) for replay in (whole, part)]
+    pooled = {name for kind, name in differing if kind in ("deterministic", "factor")} | {
         name
-        for name, value in every.deterministics.items()
-        if _row_axis(value.shape, few.deterministics[name].shape) == 0
+        for name, value in whole.deterministics.items()
+        if name not in structure.row_sites
+        and not agree(value, part.deterministics.get(name, value))
     }
-    return Structure(
-        is_repeatable=is_repeatable,
-        is_row_wise=is_row_wise,
-        is_additive=is_row_wise
-        and not any("data" in found for found in rowless)
-        and all(
-            not is_repeatable or _same_terms(every.factors[n], few.factors[n], axis)
-            for n, axis in row_factors.items()
-        ),
-        has_plain_likelihood=_is_plain(seen) and not row_factors,
-        row_factors=row_factors,
-        row_sites=row_sites,
-        pooled_sites={n for n, v in survey.deterministics.items() if "data" in watcher.sources(v)}
-        - row_sites,
-        fixed_priors={
-            name: again.distribution
-            for name, again in few.latents.items()
-            if not priors[name] and _is_fixed(survey.latents[name], again)
-        },
-        masks=_find_masks(survey, few),
-        width=width,
-        convolves=watcher.convolves,
+    mixes_rows = bool(kinds & {"observation", "weighted"})
+    return replace(
+        found,
+        chunks=not mixes_rows,
+        mixes_rows=mixes_rows,
+        minibatches=found.minibatches
+        and kinds <= {"deterministic"}
+        and rowless[0].keys() == rowless[1].keys()
+        and all(_same_statement(s, rowless[1][name]) for name, s in rowless[0].items()),
+        pooled_sites=found.pooled_sites | pooled,
     )
 
 
-def _among_others(
-    run: Callable[..., Replay],
-    free: dict[str, Tensor],
-    x: Inputs,
-    y: Tensor,
-    all_x: Inputs,
-    most: int,
-) -> Tensor:
-    """Return the trial rows' terms when many more rows, such as their groups' others, are there."""
-    others = take_rows(all_x, slice(min(max(most, 1), 2048)))
-    crowd = tree_map(lambda own, rest: torch.cat([own, rest]), x, others)
-    rows = count_rows(crowd)
-    replay = run({}, crowd, y[torch.arange(rows) % TRIAL_ROWS], free=free)
-    return replay.observation.by_row(rows)[:TRIAL_ROWS]
+def _row_terms(replay: Replay, structure: Structure) -> dict[tuple[str, str], Tensor]:
+    """Return all that a run says of each row, by kind and name."""
+    terms = {}
+    for name, observation in replay.observations.items():
+        # Less one, so that a probability near 1 is not held to more digits than it has.
+        terms["observation", name] = observation._replace(weight=None).by_row() - 1
+        if observation.weight is not None:
+            terms["weighted", name] = observation.weight.reshape(replay.rows, -1)
+    for name in replay.factors.keys() & structure.row_factors.keys():
+        terms["factor", name] = replay.factor_by_row(name)
+    for name in replay.deterministics.keys() & structure.row_sites:
+        terms["deterministic", name] = replay.deterministics[name].reshape(replay.rows, -1)
+    return terms
 
 
-def _generator_states(device: torch.device) -> list[list[int]]:
-    cards = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return [state.tolist() for state in (torch.get_rng_state(), *cards)]
+def _rowless(replay: Replay, structure: Structure) -> dict[str, Statement]:
+    factors = {n: s for n, s in replay.factors.items() if n not in structure.row_factors}
+    return replay.latents | factors
 
 
-def _nudged(site: Site) -> Tensor:
-    """Move off the start, where a weight of zero could hide a dependence."""
-    size = 0.1 * float(site.start.abs().mean().clamp(max=3.0)) or 0.1
-    return site.start + max(size, site.spread) * torch.randn_like(site.start)
+def _same_statement(a: Statement, b: Statement) -> bool:
+    """The same arithmetic on the same numbers leaves next to no room for rounding."""
+    if a.distribution is b.distribution and a.weight is b.weight:
+        return True
+    ours, theirs = a.log_prob(), b.log_prob()
+    close = 16 * torch.finfo(ours.dtype).eps
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs, close, 0, equal_nan=True)
 
 
-def _row_axis(on_every: Sequence[int], on_few: Sequence[int]) -> int | None:
-    sizes = enumerate(zip(on_every, on_few, strict=True))
-    return next((axis for axis, (a, b) in sizes if a * len(_FEW) == b * TRIAL_ROWS), None)
+def _rounded(point: Point) -> Point:
+    return {
+        name: value + 2 * _precision(value) * value * torch.randn_like(value)
+        for name, value in point.items()
+        if value.is_floating_point()
+    }
 
 
-def _agree(a: Tensor, b: Tensor) -> bool:
-    return torch.allclose(a, b, rtol=5e-4, atol=1e-4, equal_nan=True)
-
-
-def _same_terms(every: Statement, few: Statement, axis: int) -> bool:
-    """Tell whether a statement gives the same terms whichever other rows are present."""
-    return _agree(every.by_row(TRIAL_ROWS, axis)[_FEW], few.by_row(len(_FEW), axis))
-
-
-def _is_plain(statement: Statement) -> bool:
-    scale = statement.scale
-    return statement.mask is None and not isinstance(scale, Tensor) and scale == 1
-
-
-def _is_fixed(first: Statement, again: Statement) -> bool:
-    """Compare values too: what passes through Python numbers leaves no mark."""
-    then = first._replace(value=again.value).log_prob()
-    return _is_plain(again) and torch.equal(then, again.log_prob())
-
-
-def _find_masks(survey: Survey, few: Replay) -> list[Mask]:
-    watcher = survey.watcher
-    matrices = {id(value): name for name, value in survey.values.items() if value.ndim > 1}
-    masks = []
-    for call, (rate, shape) in enumerate(watcher.dropouts):
-        later = watcher.reads[watcher.reads_before_dropout[call] :]
-        feeds = next((matrices[id(read)] for read in later if id(read) in matrices), None)
-        axis, per_row = _row_axis(shape, few.dropouts[call].shape), 1
-        if axis is not None:
-            shape, per_row = (*shape[:axis], 1, *shape[axis + 1 :]), shape[axis] // TRIAL_ROWS
-        masks.append(Mask(mask_name(call), rate, shape, axis, per_row, feeds))
-    return masks
+def _precision(tensor: Tensor) -> float:
+    """A GPU may multiply float32 as TF32, which has the digits of float16."""
+    is_tf32 = tensor.is_cuda and tensor.dtype == torch.float32
+    return torch.finfo(torch.float16 if is_tf32 else tensor.dtype).eps

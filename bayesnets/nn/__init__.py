@@ -1,5 +1,6 @@
 """Parts to build a model from: networks, priors and likelihoods."""
 
+from bayesnets.nn import extensions  # noqa: F401  (importing it lets methods extend a BNN)
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.epistemic import epistemic_index
 from bayesnets.nn.layers import BayesianConv2d, BayesianLinear, to_posterior, total_kl

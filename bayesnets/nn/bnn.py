@@ -1,16 +1,17 @@
 """A short way to write a Pyro model: a network, a likelihood and a prior."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-import pyro
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.func import functional_call
 
+from bayesnets.model.modules import swapped
+from bayesnets.model.replay import observe, param
+from bayesnets.model.sites import shape_of
 from bayesnets.nn.priors import NormalPrior, Prior, Weight
+from bayesnets.nn.selection import last_declared, matching, select_weights
 
 Choice = Prior | Distribution | None
 Priors = Choice | Mapping[str, Choice] | Callable[[str, Tensor], Choice]
@@ -62,90 +63,66 @@ class BNN(nn.Module):
         self.net, self.likelihood = net, likelihood
         parameters = dict(net.named_parameters())
         trainable = [name for name, value in parameters.items() if value.requires_grad]
-        if bayesian == "last":  # a normalisation or an embedding is not the output layer
-            embeddings = [
-                f"{n}.weight" for n, m in net.named_modules() if isinstance(m, nn.Embedding)
-            ]
-            matrices = [n for n in trainable if parameters[n].ndim > 1 and n not in embeddings]
-            last = (matrices or trainable or [""])[-1].rpartition(".")[0]
-            trainable = [name for name in trainable if name.rpartition(".")[0] == last]
-        chosen = set(parameters if bayesian == "all" else select_weights(trainable, bayesian))
+        if bayesian == "last":
+            chosen = set(last_declared(net))
+        else:
+            chosen = set(parameters if bayesian == "all" else select_weights(trainable, bayesian))
         priors = _assign(prior, parameters)
-        self._priors = {name: priors[name] if name in chosen else None for name in parameters}
+        self.priors = {name: priors[name] if name in chosen else None for name in parameters}
 
     def forward(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Run the model under Pyro, and return the targets."""
-        return self._observe(self._output(self._sample_weights(), x), y)
-
-    def _sample_weights(self) -> dict[str, Tensor]:
-        """Make a Pyro statement for each trainable weight, and return the values by name."""
-        weights: dict[str, Any] = {}
-        for name, value in self.net.named_parameters():
-            path, _, own_name = name.rpartition(".")
-            layer, prior = self.net.get_submodule(path), self._priors.get(name)
-            if own_name in getattr(layer, "_log_variances", ()):
-                weights[name] = None  # a Bayesian layer then acts as a plain one
-            elif not value.requires_grad:
-                continue
-            elif prior is None:
-                weights[name] = pyro.param(name, value)
-            else:
-                weight = Weight.of(name, value, layer, getattr(self.likelihood, "_gain", 2.0))
-                weights[name] = (
-                    prior._sample(weight) if isinstance(prior, Prior) else weight.sample(prior)
-                )
-            if name in weights and getattr(layer, "padding_idx", None) is not None:
-                # This row gets no gradient, so as a site it would stay as wide as its prior.
-                is_padding = value.new_zeros(len(value), 1, dtype=torch.bool)
-                is_padding[cast(int, layer.padding_idx)] = True
-                weights[name] = torch.where(is_padding, value.detach(), weights[name])
-        return weights
-
-    def _output(self, weights: Mapping[str, Tensor], x: Any) -> Tensor:
-        """Return the network's output with these weights in place of its own."""
-        output = functional_call(self.net, dict(weights), (x,))
-        if not isinstance(output, Tensor):
-            raise ValueError(
-                f"The network returns a {type(output).__name__}, and the likelihood needs one "
-                "tensor. Wrap it in a module that picks or joins the outputs."
-            )
-        return output
-
-    def _observe(self, output: Tensor, y: Tensor | None) -> Tensor:
-        """Make the Pyro statement for the targets, given the network's output."""
-        distribution = self.likelihood(output)
-        shape = distribution.batch_shape + distribution.event_shape
-        if y is not None and {y.shape[1:], shape[1:]} == {(), (1,)}:
-            y = y.reshape(len(y), *shape[1:])
-        per_row = pyro.distributions.Independent(distribution, len(distribution.batch_shape[1:]))
-        with pyro.plate("obs", len(output)):
-            return pyro.sample("y", per_row, obs=y)
-
-    def _extended(self, kind: str, **options: Any) -> nn.Module:
-        """Return the model with what a method adds to it, such as a prior function."""
-        from bayesnets.nn.extensions import EXTENSIONS
-
-        return EXTENSIONS[kind](self, **options)
+        return observe_output(self, output_of(self.net, sample_weights(self), x), y)
 
 
-def select_weights(names: Sequence[str], choice: str | Sequence[str]) -> list[str]:
-    """Return the names that ``"all"``, ``"last"`` or a list of patterns picks out."""
-    if choice == "all":
-        return list(names)
-    if choice == "last":
-        layers = [name.rpartition(".")[0] for name in names]
-        return [name for name, layer in zip(names, layers, strict=True) if layer == layers[-1]]
-    found = [
-        _matching(pattern, names) for pattern in ([choice] if isinstance(choice, str) else choice)
-    ]
-    return [name for name in names if any(name in matches for matches in found)]
+def sample_weights(model: BNN) -> dict[str, Tensor]:
+    """Make a statement for each trainable weight, and return the values by name."""
+    weights: dict[str, Any] = {}
+    gain = getattr(model.likelihood, "_gain", 2.0)
+    for name, value in model.net.named_parameters():
+        path, _, own_name = name.rpartition(".")
+        layer, prior = model.net.get_submodule(path), model.priors.get(name)
+        if own_name in getattr(layer, "_log_variances", ()):
+            weights[name] = None  # a Bayesian layer then acts as a plain one
+        elif not value.requires_grad:
+            continue
+        elif prior is None:
+            weights[name] = param(name, value)
+        else:
+            weight = Weight.of(name, value, layer, gain)
+            weights[name] = prior(weight) if isinstance(prior, Prior) else weight.sample(prior)
+        if name in weights and getattr(layer, "padding_idx", None) is not None:
+            # This row gets no gradient, so as a site it would stay as wide as its prior.
+            is_padding = value.new_zeros(len(value), 1, dtype=torch.bool)
+            is_padding[cast(int, layer.padding_idx)] = True
+            weights[name] = torch.where(is_padding, value.detach(), weights[name])
+    return weights
 
 
-def _matching(pattern: str, names: Iterable[str]) -> list[str]:
-    matches = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
-    if not matches:
-        raise ValueError(f"{pattern!r} matches none of the trainable weights {list(names)}.")
-    return matches
+def output_of(net: nn.Module, weights: Mapping[str, Tensor], x: Any) -> Tensor:
+    """Return a network's output with these weights in place of its own."""
+    with swapped(net, weights):
+        output = net(x)
+    if not isinstance(output, Tensor):
+        raise ValueError(
+            f"The network returns a {type(output).__name__}, and the likelihood needs one "
+            "tensor. Wrap it in a module that picks or joins the outputs."
+        )
+    return output
+
+
+def untrained_output(net: nn.Module, weights: Mapping[str, Tensor], x: Any) -> Tensor:
+    """Return the output of a prior function, whose weights get no gradient."""
+    return output_of(net, {n: w if w is None else w.detach() for n, w in weights.items()}, x)
+
+
+def observe_output(model: BNN, output: Tensor, y: Tensor | None) -> Tensor:
+    """Make the statement for the targets, given the network's output."""
+    distribution = model.likelihood(output)
+    shape = shape_of(distribution)
+    if y is not None and {y.shape[1:], shape[1:]} == {(), (1,)}:
+        y = y.reshape(len(y), *shape[1:])
+    return observe("y", distribution, y, len(output))
 
 
 def _assign(prior: Priors, parameters: Mapping[str, Tensor]) -> dict[str, Choice]:
@@ -153,8 +130,8 @@ def _assign(prior: Priors, parameters: Mapping[str, Tensor]) -> dict[str, Choice
     if isinstance(prior, Mapping):
         priors = dict.fromkeys(parameters, NormalPrior())
         for pattern in reversed(list(prior)):
-            priors |= dict.fromkeys(_matching(pattern, parameters), prior[pattern])
-    elif callable(prior) and not isinstance(prior, Distribution | type):
+            priors |= dict.fromkeys(matching(pattern, parameters), prior[pattern])
+    elif callable(prior) and not isinstance(prior, Prior | Distribution | type):
         priors = {name: prior(name, value) for name, value in parameters.items()}
     else:
         priors = dict.fromkeys(parameters, NormalPrior() if prior is None else prior)

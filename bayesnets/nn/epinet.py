@@ -8,17 +8,18 @@ over indices the base and ``P`` run once.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from bayesnets.nn.bnn import BNN
+from bayesnets.model.inputs import parts
+from bayesnets.nn.bnn import BNN, observe_output, output_of, sample_weights
 from bayesnets.nn.epistemic import epistemic_index, frozen, learned
+from bayesnets.nn.selection import LastLinear
 
 LEARNED = "epinet."  # the prefix of G's sites
 _PRIOR_WIDTH = 5
@@ -49,16 +50,19 @@ class WithEpinet(nn.Module):
     def forward(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Run the model under Pyro, and return the targets."""
         z = epistemic_index(self.index_size, like=next(self.base.parameters(), None))
-        weights = self.base._sample_weights()
-        with _LastLinear() as last:
-            output = self.base._output(weights, x)
-        features = seen_by_prior = last.features_for(output)
+        weights = sample_weights(self.base)
+        with LastLinear() as last:
+            output = output_of(self.base.net, weights, x)
+        features = last.features_for(output)
+        if not any(part.requires_grad for part in parts(x)):  # a gradient in x needs every path
+            features = features.detach()
+        seen_by_prior = features
         if self.inputs and _is_table(x) and features.ndim == 2:
             features, seen_by_prior = torch.cat([x, features], 1), x
         outputs = math.prod(output.shape[features.ndim - 1 :])
         change = (self._learned(features, z, outputs) * z).sum(-1)
         change = change + self.prior_scale * (self._prior(seen_by_prior, outputs) @ z)
-        return self.base._observe(output + change.reshape(output.shape), y)
+        return observe_output(self.base, output + change.reshape(output.shape), y)
 
     def _learned(self, features: Tensor, z: Tensor, outputs: int) -> Tensor:
         """Return G, shape ``(..., outputs, index_size)``."""
@@ -90,36 +94,6 @@ class WithEpinet(nn.Module):
             value = value.relu() @ frozen(f"{layer}.weight", (count, *shape), features)
         value = value * (math.sqrt(2 / count) / _PRIOR_WIDTH)
         return value.permute(1, 2, 0).reshape(*features.shape[:-1], outputs, count)
-
-
-class _LastLinear(TorchFunctionMode):
-    """Notes the input of the last linear layer to run, without a hook on the user's module."""
-
-    features: Tensor | None = None
-    width = 0
-
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        result = func(*args, **kwargs or {})
-        if func is F.linear:
-            self.features = args[0] if args else (kwargs or {})["input"]
-            self.width = result.shape[-1]
-        return result
-
-    def features_for(self, output: Tensor) -> Tensor:
-        """Return features for each row, or for each position if the output has positions too."""
-        if self.features is None or self.features.ndim < 2 or len(self.features) != len(output):
-            raise ValueError(
-                "An epinet reads the input of the network's last linear layer, which must have "
-                "rows first, and this network has no such layer. End it with nn.Linear, or use "
-                "method='hypermodel'."
-            )
-        features, positions = self.features.detach(), self.features.shape[:-1]
-        is_squeezed = self.width == 1 and output.shape == positions
-        if features.ndim == 2 or is_squeezed or output.shape == (*positions, self.width):
-            return features
-        return features.flatten(1, -2).mean(1)
 
 
 def _is_table(x: Any) -> bool:

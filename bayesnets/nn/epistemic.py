@@ -1,12 +1,10 @@
 """The epistemic index: the one random input that turns a network into a family of functions."""
 
-from typing import Any
-
-import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from bayesnets.model.replay import param, sample
 from bayesnets.options import check_count
 
 # Sites with this prefix make up a prior function: drawn once for a fit, and never trained.
@@ -47,20 +45,16 @@ def epistemic_index(size: int, *, name: str = "index", like: Tensor | None = Non
     check_count(size, "An index's size")
     zeros = torch.zeros(size) if like is None else like.new_zeros(size)
     prior = dist.Normal(zeros, 1.0).to_event(1)
-    hints: Any = {"index": True, "start": zeros}
-    return pyro.sample(name, prior, infer=hints)
+    return sample(name, prior, index=True, start=zeros)
 
 
 def frozen(name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
     """Declare standard normal numbers that belong to a prior function."""
-    return pyro.param(
-        FROZEN + name, lambda: torch.randn(shape, dtype=like.dtype, device=like.device)
-    )
+    return param(FROZEN + name, lambda: torch.randn(shape, dtype=like.dtype, device=like.device))
 
 
 def learned(name: str, shape: tuple[int, ...], scale: float, like: Tensor) -> Tensor:
     """Declare weights that an extension adds, under a Normal prior. The method starts them."""
     zero = like.new_zeros(())
     prior = dist.Normal(zero, scale).expand(shape).to_event(len(shape))
-    hints: Any = {"start": zero}
-    return pyro.sample(name, prior, infer=hints)
+    return sample(name, prior, start=zero)

@@ -4,15 +4,15 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import pyro
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from bayesnets.nn.bnn import BNN
+from bayesnets.model.replay import param
+from bayesnets.nn.bnn import BNN, observe_output, output_of, sample_weights, untrained_output
 from bayesnets.nn.epinet import WithEpinet
 from bayesnets.nn.epistemic import FROZEN
 from bayesnets.nn.hypermodel import WithHypermodel
+from bayesnets.posterior.binding import extend
 
 
 class WithPriorFunction(nn.Module):
@@ -36,19 +36,24 @@ class WithPriorFunction(nn.Module):
 
     def forward(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Run the model under Pyro, and return the targets."""
-        weights = self.base._sample_weights()
-        output = self.base._output(weights, x)
+        weights = sample_weights(self.base)
+        output = output_of(self.base.net, weights, x)
         untrained = weights | {
-            name: pyro.param(FROZEN + name, weight)
+            name: param(FROZEN + name, weight)
             for name, weight in self.prior_net.named_parameters()
             if weights.get(name) is not None
         }
-        prior = functional_call(self.prior_net, untrained, (x,)).detach()
-        return self.base._observe(output + self.scale * prior, y)
+        prior = untrained_output(self.prior_net, untrained, x)
+        return observe_output(self.base, output + self.scale * prior, y)
 
 
-EXTENSIONS: dict[str, Callable[..., nn.Module]] = {
+_EXTENSIONS: dict[str, Callable[..., nn.Module]] = {
     "prior function": WithPriorFunction,
     "epinet": WithEpinet,
     "hypermodel": WithHypermodel,
 }
+
+
+@extend.register
+def _(model: BNN, kind: str, **options: Any) -> nn.Module:
+    return _EXTENSIONS[kind](model, **options)

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from bayesnets.nn.bnn import BNN, select_weights
+from bayesnets.nn.bnn import BNN, observe_output, output_of, sample_weights, untrained_output
 from bayesnets.nn.epistemic import epistemic_index, frozen, learned
 from bayesnets.nn.priors import Weight
+from bayesnets.nn.selection import same_layer
 
 SLOPES = "hypermodel."  # the prefix of A's sites; b keeps the weights' own names
 
@@ -36,19 +36,19 @@ class WithHypermodel(nn.Module):
     def forward(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Run the model under Pyro, and return the targets."""
         z = epistemic_index(self.index_size, like=next(self.base.parameters(), None))
-        weights = self.base._sample_weights()
+        weights = sample_weights(self.base)
         untrained = dict(weights)
         names = [name for name, value in weights.items() if value is not None]
-        last = select_weights(names, "last")
+        last = same_layer(names[-1], names) if names else []
         for name in names:
             value = weights[name]
             untrained[name] = self._untrained(name, value, z, moves=name in last)
-            if self.base._priors[name] is not None:
+            if self.base.priors[name] is not None:
                 slopes = learned(SLOPES + name, (len(z), *value.shape), self.weight_scale, z)
                 weights[name] = value + torch.tensordot(z, slopes, 1)
-        output = self.base._output(weights, x)
-        prior_output = functional_call(self.prior_net, untrained, (x,)).detach()
-        return self.base._observe(output + self.prior_scale * prior_output, y)
+        output = output_of(self.base.net, weights, x)
+        prior_output = untrained_output(self.prior_net, untrained, x)
+        return observe_output(self.base, output + self.prior_scale * prior_output, y)
 
     def _untrained(self, name: str, like: Tensor, z: Tensor, moves: bool) -> Tensor:
         """Return a weight of the prior function, as large as the default prior makes it."""

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from bayesnets.model.bound import Model
+from bayesnets.model.bound import BoundModel
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.priors import Weight
 from bayesnets.options import check_count, check_scales
-from bayesnets.posterior.draws import MOST_STORED, Draws, FactoredNormal, Mixture
+from bayesnets.posterior.draws import MOST_STORED, Draws, FactoredNormal, FitResult, Mixture
 from bayesnets.posterior.posterior import Posterior
 from bayesnets.runtime.seeds import Seed
 
@@ -54,10 +54,10 @@ class BayesianLayer(nn.Module, ABC):
         if self.weight_log_variance is None:
             return self._transform(input, self.weight, self.bias)
         if not self.training:
-            drawn = [m + (0.5 * v).exp() * torch.randn_like(m) for _, m, v in self._gaussians()]
+            drawn = [m + (0.5 * v).exp() * torch.randn_like(m) for _, m, v in _gaussians(self)]
             return self._transform(input, *drawn)
         mean = self._transform(input, self.weight, self.bias)
-        variance = self._transform(input.square(), *(v.exp() for *_, v in self._gaussians()))
+        variance = self._transform(input.square(), *(v.exp() for *_, v in _gaussians(self)))
         # The root has no gradient at zero, which an input of zeros would give.
         spread = variance.clamp(min=torch.finfo(variance.dtype).tiny).sqrt()
         return mean + spread * torch.randn_like(mean)
@@ -65,17 +65,11 @@ class BayesianLayer(nn.Module, ABC):
     def kl(self) -> Tensor:
         """Return the KL divergence of the weights' Gaussians from their prior, in nats."""
         total = self.weight.new_zeros(())
-        for name, mean, log_variance in self._gaussians():
+        for name, mean, log_variance in _gaussians(self):
             scale = mean.new_tensor(Weight.of(name, mean, self).scale)
             log_ratio = log_variance - 2 * scale.log()
             total = total + 0.5 * (log_ratio.expm1() - log_ratio + (mean / scale).square()).sum()
         return total
-
-    def _gaussians(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Yield the name, mean and log variance of the weight, and of any bias."""
-        for name in ("weight", "bias"):
-            if (mean := getattr(self, name)) is not None:
-                yield name, mean, getattr(self, f"{name}_log_variance")
 
     @abstractmethod
     def _transform(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -175,9 +169,9 @@ def to_posterior(
     gaussians = {
         names[id(mean)]: (mean, log_variance)
         for layer in _bayesian_layers(net)
-        for _, mean, log_variance in layer._gaussians()
+        for _, mean, log_variance in _gaussians(layer)
     }
-    model = Model(function, x)
+    model = BoundModel(function, x)
     if frozen := [name for name in gaussians if name not in model.sites]:
         raise ValueError(f"{frozen} are frozen, so they cannot vary. Call requires_grad_(True).")
     if unknown := [name for name in model.sites if name not in parameters]:
@@ -197,16 +191,22 @@ def to_posterior(
         [FactoredNormal(means, (0.5 * log_variances).exp())], int(Seed.of(seed)), places
     )
     is_small = draws * size <= MOST_STORED
-    return Posterior(
-        function,
+    result = FitResult(
         Draws(draws, mixture.sites(range(draws))) if is_small else Draws(draws, {}, mixture),
         {name: parameters[name].clone() for name in model.sites if name not in gaussians},
         method="layers",
-        _centre={name: mean.clone() for name, (mean, _) in gaussians.items()},
-        _constants=model.constants,
-        _schema=model.schema,
-        _inspected=model,
+        centre={name: mean.clone() for name, (mean, _) in gaussians.items()},
+        constants=model.constants,
+        schema=model.schema,
     )
+    return Posterior(function, result, model)
+
+
+def _gaussians(layer: BayesianLayer) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Yield the name, mean and log variance of a layer's weight, and of any bias."""
+    for name in ("weight", "bias"):
+        if (mean := getattr(layer, name)) is not None:
+            yield name, mean, getattr(layer, f"{name}_log_variance")
 
 
 def _bayesian_layers(net: nn.Module) -> list[BayesianLayer]:

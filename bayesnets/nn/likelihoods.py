@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
-import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from bayesnets.model.replay import sample
 from bayesnets.options import check_scales
 
 # A confident logit is several times the size of a standardised target. Under the gain that suits
@@ -203,8 +202,7 @@ def positive_unknown(
     shape = output.shape[-1:] if output.ndim > 1 and output.shape[-1] > 1 else ()
     loc, first = torch.tensor([log_median, start], dtype=output.dtype, device=output.device)
     prior = dist.LogNormal(loc, spread).expand(shape).to_event(len(shape))
-    hints: Any = {"start": first}
-    return pyro.sample(name, prior, infer=hints)
+    return sample(name, prior, start=first)
 
 
 def _location_and_scale(output: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, cast
 
-import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
+from bayesnets.model.replay import deterministic, sample
 from bayesnets.options import check_level, check_scales
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -56,15 +56,14 @@ class Weight(NamedTuple):
             if batch or not callable(whole)
             else whole
         )
-        hints: Any = {"weight": self.value, "start": start}
-        return pyro.sample(self.name + part, whole, infer=hints)
+        return sample(self.name + part, whole, weight=self.value, start=start)
 
 
 class Prior(ABC):
     """A rule that gives any parameter of a network its prior."""
 
     @abstractmethod
-    def _sample(self, weight: Weight) -> Tensor:
+    def __call__(self, weight: Weight) -> Tensor:
         """Make the Pyro statements for one parameter, and return its value."""
 
 
@@ -90,7 +89,8 @@ class NormalPrior(Prior):
     def __post_init__(self) -> None:
         check_scales(scale=self.scale)
 
-    def _sample(self, weight: Weight) -> Tensor:
+    def __call__(self, weight: Weight) -> Tensor:
+        """Declare the weight, and return its value."""
         value, scale = weight.value, self.scale or weight.scale
         return weight.sample(_normal(weight.centre, scale, value.shape, value.dtype, value.device))
 
@@ -112,7 +112,8 @@ class LaplacePrior(Prior):
     def __post_init__(self) -> None:
         check_scales(scale=self.scale)
 
-    def _sample(self, weight: Weight) -> Tensor:
+    def __call__(self, weight: Weight) -> Tensor:
+        """Declare the weight, and return its value."""
         scale = self.scale or weight.scale / math.sqrt(2)
         return weight.sample(dist.Laplace(weight.full(weight.centre), scale))
 
@@ -135,7 +136,8 @@ class StudentTPrior(Prior):
     def __post_init__(self) -> None:
         check_scales(scale=self.scale, df=self.df)
 
-    def _sample(self, weight: Weight) -> Tensor:
+    def __call__(self, weight: Weight) -> Tensor:
+        """Declare the weight, and return its value."""
         centre = weight.full(weight.centre)
         return weight.sample(dist.StudentT(self.df, centre, self.scale or weight.scale))
 
@@ -166,7 +168,8 @@ class ScaleMixturePrior(Prior):
         check_scales(wide=self.wide, narrow=self.narrow)
         check_level(self.share, "share")
 
-    def _sample(self, weight: Weight) -> Tensor:
+    def __call__(self, weight: Weight) -> Tensor:
+        """Declare the weight, and return its value."""
         wide = self.wide or weight.scale
         centre = weight.full(weight.centre)
         return weight.sample(_TwoNormals(centre, wide, self.narrow or wide / 10, self.share))
@@ -198,12 +201,13 @@ class HierarchicalPrior(Prior):
     def __post_init__(self) -> None:
         check_scales(scale=self.scale, spread=self.spread)
 
-    def _sample(self, weight: Weight) -> Tensor:
+    def __call__(self, weight: Weight) -> Tensor:
+        """Declare the weight, and return its value."""
         median = weight.full(self.scale or weight.scale)
         scale = weight.sample(dist.LogNormal(median.log(), self.spread), ".scale", median)
         start = (weight.value.detach() - weight.centre) / median
         unit = weight.sample(dist.Normal(weight.full(0.0), 1.0), ".unit", start)
-        return pyro.deterministic(weight.name, weight.centre + scale * unit)
+        return deterministic(weight.name, weight.centre + scale * unit)
 
 
 @lru_cache(maxsize=1024)

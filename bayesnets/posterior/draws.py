@@ -1,15 +1,16 @@
-"""Tables of posterior draws: stored outright, or regenerated from a Gaussian and a seed."""
+"""What a method returns: a table of draws, stored outright or regenerated from a seed."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bayesnets.limits import check_fits
+from bayesnets.model.inputs import Schema
 
 MOST_STORED = 2**24  # numbers in a table of Gaussian draws; a larger one is made on demand
 _AT_ONCE = 2**22  # numbers of noise made in one go
@@ -147,3 +148,42 @@ class Draws(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return f"Draws({self.count} of {self.shapes})"
+
+
+@dataclass(frozen=True, eq=False)
+class FitResult:
+    """All that a fit found. ``Posterior`` explains the public fields.
+
+    Attributes
+    ----------
+    constants
+        The modules' buffers and frozen weights, as they were at the fit.
+    linearised_at
+        The sites in which a draw is expanded to first order, and the point of expansion.
+    centre, state
+        What a warm start continues from, if not from a draw: sites, and the method's own state.
+    extension
+        How the method extended a ``BNN``, for instance by a prior function.
+    schema
+        The form of the input, unless the draws have never met one.
+    """
+
+    draws: Draws
+    points: dict[str, Tensor] = field(default_factory=dict)
+    chains: int = 1
+    method: str = "adopted"
+    engine: str | None = None
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
+    history: dict[str, np.ndarray] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, Tensor] = field(default_factory=dict)
+    linearised_at: dict[str, Tensor] = field(default_factory=dict)
+    centre: dict[str, Tensor] = field(default_factory=dict)
+    state: dict[str, Tensor] = field(default_factory=dict)
+    extension: dict[str, Any] | None = None
+    schema: Schema | None = None
+
+    def values(self, number: int) -> dict[str, Tensor]:
+        """Return all that the model needs to run as one draw."""
+        draw = {name: value[0] for name, value in self.draws.take([number]).items()}
+        return self.constants | self.points | draw

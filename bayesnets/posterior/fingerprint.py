@@ -1,29 +1,29 @@
 """Tell whether a file belongs to a model. Equal shapes do not make equal models."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.binding import Binding
+from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.prediction import Predictor
 
 
-def fingerprint_of(posterior: "Posterior") -> dict[str, Any] | None:
+def fingerprint_of(function: Callable, result: FitResult) -> dict[str, Any] | None:
     """Record what one draw predicts for invented rows."""
-    if posterior._schema is None:  # adopted draws that have never seen an input
+    if result.schema is None:  # adopted draws that have never seen an input
         return None
     try:
-        # A fresh inspection, as a loader will have to make.
-        return _first_draw_on_invented_rows(replace(posterior, _inspected=None))
+        return _first_draw_on_invented_rows(function, result)
     except (ValueError, RuntimeError, IndexError):  # the model accepts only real rows
         return None
 
 
-def check_fingerprint(posterior: "Posterior", saved: dict[str, Any]) -> None:
+def check_fingerprint(function: Callable, result: FitResult, saved: dict[str, Any]) -> None:
     """Refuse a model that does not repeat the saved predictions."""
     try:
-        found = _first_draw_on_invented_rows(posterior)
+        found = _first_draw_on_invented_rows(function, result)
     except ValueError as error:
         raise ValueError(f"The file is from another model. {error}") from error
     if found["family"] != saved["family"]:
@@ -41,9 +41,9 @@ def check_fingerprint(posterior: "Posterior", saved: dict[str, Any]) -> None:
             )
 
 
-def _first_draw_on_invented_rows(posterior: "Posterior") -> dict[str, Any]:
-    assert posterior._schema is not None
-    x = posterior._schema.invented_rows()
-    model = posterior._inspect(x)
-    family, outputs = posterior._evaluate(model, model.convert(x), [0])
+def _first_draw_on_invented_rows(function: Callable, result: FitResult) -> dict[str, Any]:
+    assert result.schema is not None
+    x = result.schema.invented_rows()
+    model = Binding(function, result, None).model_for(x)  # afresh, as a loader will have to
+    family, outputs = Predictor(model, result)([0], model.convert(x))
     return {"family": family.name, "parameters": outputs["parameters"]}

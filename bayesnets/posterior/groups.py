@@ -6,9 +6,9 @@ needs, as numbered arrays that a JSON description names.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
-from urllib.parse import quote, unquote
+from dataclasses import asdict, replace
+from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import torch
@@ -17,20 +17,18 @@ import xarray as xr
 from bayesnets.io import arviz_bridge
 from bayesnets.io.packing import copied, pack, unpack
 from bayesnets.limits import check_fits
-from bayesnets.model.inputs import Field, Schema, as_targets, count_rows, take_rows
-from bayesnets.posterior.draws import Draws, FactoredNormal, Mixture, Rotation
+from bayesnets.model.inputs import Field, Schema
+from bayesnets.posterior.binding import Binding
+from bayesnets.posterior.draws import Draws, FactoredNormal, FitResult, Mixture, Rotation
 from bayesnets.posterior.fingerprint import check_fingerprint, fingerprint_of
-from bayesnets.predictive.groups import predictive_groups
+from bayesnets.predictive.groups import escaped, predictive_groups
 
-if TYPE_CHECKING:
-    from bayesnets.posterior.posterior import Posterior
-
-_TABLES = ("points", "_constants", "_linearised_at", "_centre", "_state")
-_PLAIN = ("chains", "method", "engine", "info", "_extension")
+_PLAIN = ("method", "engine", "info", "extension")
+_TABLES = ("points", "constants", "linearised_at", "centre", "state")
 
 
 def to_arviz(
-    posterior: "Posterior",
+    binding: Binding,
     x: Any,
     y: Any,
     var_names: Sequence[str] | None,
@@ -41,14 +39,8 @@ def to_arviz(
     """Do the work of ``Posterior.to_arviz``."""
     if x is None and y is not None:
         raise ValueError("y needs the training rows x beside it.")
-    draws = posterior.draws
-    names = (
-        list(draws)
-        if var_names is None
-        else [var_names]
-        if isinstance(var_names, str)
-        else var_names
-    )
+    draws = binding.result.draws
+    names = [var_names] if isinstance(var_names, str) else draws if var_names is None else var_names
     computed = [name for name in names if name not in draws]
     if computed and x is None:
         raise ValueError(f"{computed} are not among {list(draws)}. Deterministic sites need x.")
@@ -58,14 +50,11 @@ def to_arviz(
 
     groups = {}
     if x is not None:
-        pred = posterior.predict(x, sites=computed)._replace(training=True)
+        model = binding.model_for(x)
+        pred = binding.predict(model, model.convert(x), sites=computed)._replace(training=True)
         values |= {name: np.asarray(pred.sites[name]) for name in computed}
-        observed = _escaped(posterior._inspect(x).observed)
-        groups = predictive_groups(pred, y, name=observed, log_likelihood=log_likelihood)
-        if "log_likelihood" in groups and not posterior._inspect(x).structure.has_plain_likelihood:
-            table = groups["log_likelihood"][observed]
-            table.values = _terms_of_rows(posterior, x, y).reshape(table.shape)
-    groups = _own_groups(posterior, values, dims, with_mixture=False) | groups
+        groups = predictive_groups(pred, y, name=model.observed, log_likelihood=log_likelihood)
+    groups = _own_groups(binding, values, dims, with_mixture=False) | groups
     for name, group in groups.items():
         groups[name] = group.assign_coords(
             {d: list(c) for d, c in coords.items() if d in group.dims}
@@ -73,38 +62,22 @@ def to_arviz(
     return arviz_bridge.assemble(groups)
 
 
-@torch.no_grad()
-def _terms_of_rows(posterior: "Posterior", x: Any, y: Any) -> np.ndarray:
-    """Score rows as the fit did, with their masks, scales and factors: ``(draws, rows)``."""
-    model = posterior._inspect(x)
-    inputs, fixed = model.convert(x), posterior._constants | posterior.points
-    targets = as_targets(y, count_rows(inputs), model.dtype, model.device)
-    chunks = torch.arange(len(targets)).split(min(len(targets), model.rows_per_pass()))
-
-    def terms(number: int) -> np.ndarray:
-        values = model.placed(fixed | {n: v[0] for n, v in posterior.draws.take([number]).items()})
-        replays = (model.run(values, take_rows(inputs, rows), targets[rows]) for rows in chunks)
-        return copied(torch.cat([model.row_terms(replay) for replay in replays]))
-
-    return np.stack([terms(number) for number in range(posterior.draws.count)])
-
-
-def from_arviz(cls: type["Posterior"], idata: Any, model: Callable) -> "Posterior":
+def from_arviz(idata: Any, model: Callable) -> FitResult:
     """Do the work of ``Posterior.from_arviz``."""
     groups = arviz_bridge.groups_of(idata)
     if "posterior" not in groups:
         raise ValueError(f"This ArviZ object has no posterior group, only {list(groups)}.")
-    return from_groups(cls, groups, model)
+    return from_groups(groups, model)
 
 
-def file_groups(posterior: "Posterior") -> dict[str, xr.Dataset]:
+def file_groups(binding: Binding) -> dict[str, xr.Dataset]:
     """Return the groups that a file holds."""
-    stored = {name: copied(value) for name, value in posterior.draws.stored.items()}
-    return _own_groups(posterior, stored, {}, with_mixture=True)
+    stored = {name: copied(value) for name, value in binding.result.draws.stored.items()}
+    return _own_groups(binding, stored, {}, with_mixture=True)
 
 
 def _own_groups(
-    posterior: "Posterior",
+    binding: Binding,
     values: Mapping[str, np.ndarray],
     dims: Mapping[str, Sequence[str]],
     with_mixture: bool,
@@ -112,34 +85,31 @@ def _own_groups(
     """Return the groups that hold the posterior, with ``values`` as its table of draws."""
     if unknown := [name for name in dims if name not in values]:
         raise ValueError(f"dims names {unknown}, which are not among {list(values)}.")
-    chains, variables = posterior.chains, {}
+    result = replace(binding.result, schema=binding.schema)
+    chains, variables = result.chains, {}
     for name, value in values.items():
-        key = _escaped(name)
+        key = escaped(name)
         own = dims.get(name, [f"{key}_dim_{axis}" for axis in range(value.ndim - 1)])
         if len(own) != value.ndim - 1:
             raise ValueError(f"{name!r} has shape {value.shape[1:]}, so it cannot have dims {own}.")
         variables[key] = (("chain", "draw", *own), value.reshape(chains, -1, *value.shape[1:]))
-    grid = {"chain": np.arange(chains), "draw": np.arange(posterior.draws.count // chains)}
-    table = xr.Dataset(
-        variables, grid, {"inference_library": "bayesnets", "method": posterior.method}
-    )
+    grid = {"chain": np.arange(chains), "draw": np.arange(result.draws.count // chains)}
+    table = xr.Dataset(variables, grid, {"inference_library": "bayesnets", "method": result.method})
     groups = {"posterior": table.assign_coords({d: np.arange(n) for d, n in table.sizes.items()})}
-    if posterior.stats:
-        stats = {name: (("chain", "draw"), value) for name, value in posterior.stats.items()}
+    if result.stats:
+        stats = {name: (("chain", "draw"), value) for name, value in result.stats.items()}
         groups["sample_stats"] = xr.Dataset(stats, grid)
 
-    mixture = posterior.draws.mixture if with_mixture else None
-    rest = {name.lstrip("_"): getattr(posterior, name) for name in (*_TABLES, *_PLAIN, "history")}
+    mixture = result.draws.mixture if with_mixture else None
+    rest = {name: getattr(result, name) for name in (*_TABLES, *_PLAIN, "chains", "history")}
     rest["mixture"] = mixture and asdict(mixture)
-    rest["schema"] = posterior._schema and asdict(posterior._schema)["fields"]
-    rest["fingerprint"] = fingerprint_of(posterior) if with_mixture else None
+    rest["schema"] = result.schema and asdict(result.schema)["fields"]
+    rest["fingerprint"] = fingerprint_of(binding.function, result) if with_mixture else None
     return groups | {"bayesnets": pack(rest)}
 
 
-def from_groups(
-    cls: type["Posterior"], groups: Mapping[str, xr.Dataset], model: Callable
-) -> "Posterior":
-    """Return the posterior that these groups hold, or adopt another library's draws."""
+def from_groups(groups: Mapping[str, xr.Dataset], model: Callable) -> FitResult:
+    """Return the result that these groups hold for this model, or another library's draws."""
     table = groups["posterior"]
     table = table.expand_dims([dim for dim in ("chain", "draw") if dim not in table.dims])
     chains, count = table.sizes["chain"], table.sizes["chain"] * table.sizes["draw"]
@@ -148,23 +118,20 @@ def from_groups(
         value = variable.transpose("chain", "draw", ...).to_numpy()
         stored[unquote(str(key))] = torch.tensor(value.reshape(count, *value.shape[2:]))
     if "bayesnets" not in groups:
-        return cls.from_draws(model, stored, chains=chains)
+        return FitResult(Draws(count, stored), chains=chains)
 
-    rest = unpack(groups["bayesnets"])
-    fields = {name: rest[name.lstrip("_")] for name in (*_TABLES, *_PLAIN)}
-    fields["chains"] = chains
-    stats = groups.get("sample_stats", xr.Dataset()).data_vars
-    posterior = cls(
-        model,
+    rest, stats = unpack(groups["bayesnets"]), groups.get("sample_stats", xr.Dataset()).data_vars
+    result = FitResult(
         Draws(count, stored, rest["mixture"] and _mixture(**rest["mixture"])),
+        chains=chains,
         stats={str(name): value.to_numpy() for name, value in stats.items()},
         history={name: value.numpy() for name, value in rest["history"].items()},
-        _schema=rest["schema"] and Schema({k: _field(**f) for k, f in rest["schema"].items()}),
-        **fields,
+        schema=rest["schema"] and Schema({k: _field(**f) for k, f in rest["schema"].items()}),
+        **{name: rest[name] for name in (*_TABLES, *_PLAIN)},
     )
     if rest["fingerprint"]:
-        check_fingerprint(posterior, rest["fingerprint"])
-    return posterior
+        check_fingerprint(model, result, rest["fingerprint"])
+    return result
 
 
 def _mixture(components: list[dict], seed: int, places: dict[str, list]) -> Mixture:
@@ -178,9 +145,3 @@ def _mixture(components: list[dict], seed: int, places: dict[str, list]) -> Mixt
 
 def _field(shape: list[int], kind: str, columns: list[str] | None) -> Field:
     return Field(tuple(shape), kind, None if columns is None else tuple(columns))
-
-
-def _escaped(name: str) -> str:
-    """NetCDF forbids a slash in a name, and ArviZ has taken two names for its axes."""
-    name = name.replace("%", quote("%")).replace("/", quote("/", safe=""))
-    return f"%{ord(name[0]):02X}{name[1:]}" if name in ("chain", "draw") else name

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.distributions import transform_to
 
-from bayesnets.model.bound import Model
+from bayesnets.model.bound import BoundModel
 from bayesnets.model.inputs import take_rows
 from bayesnets.options import check_count
-from bayesnets.posterior.draws import Draws
+from bayesnets.posterior.draws import Draws, FitResult
 from bayesnets.posterior.posterior import Posterior
 from bayesnets.predictive.predictive import Predictive
 from bayesnets.runtime.seeds import Seed
@@ -45,9 +45,9 @@ def prior_predictive(
     Predictive(gaussian, 50 draws, 2 rows)
     """
     check_count(draws, "draws")
-    inspected = Model(model, x)
+    inspected = BoundModel(model, x)
     inputs = inspected.convert(x)
-    if inspected.structure.is_additive:  # no prior depends on the rows, so one is enough
+    if inspected.shortcuts.minibatches:  # no prior depends on the rows, so one is enough
         inputs = take_rows(inputs, slice(2))
     points = {
         name: transform_to(site.support)(site.start)
@@ -62,6 +62,5 @@ def prior_predictive(
     with Seed.of(seed).as_default(inspected.device), torch.no_grad():
         sampled = [draw() for _ in range(draws)]
     table = Draws(draws, {name: torch.stack([s[name] for s in sampled]) for name in sampled[0]})
-    return Posterior(model, table, points, method="prior", _inspected=inspected).predict(
-        x, sites=sites
-    )
+    result = FitResult(table, points, method="prior")
+    return Posterior(model, result, inspected).predict(x, sites=sites)

@@ -7,37 +7,16 @@ a batch's log-likelihoods is an unbiased estimate of the sum over all rows.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
-from bayesnets.model.inputs import Inputs, apply, take_rows
+from bayesnets.model.bound import BoundModel
+from bayesnets.model.inputs import Batch, apply, as_tensor, check_finite
 from bayesnets.runtime.seeds import Seed
-
-
-class Batch(NamedTuple):
-    """Some rows. ``weight`` and ``row`` (its place in the data) have shape ``(rows,)``."""
-
-    x: Inputs
-    y: Tensor
-    weight: Tensor
-    row: Tensor
-
-    def take(self, rows: Tensor | slice) -> "Batch":
-        """Index the row axis."""
-        return Batch(take_rows(self.x, rows), self.y[rows], self.weight[rows], self.row[rows])
-
-    def padded(self, rows: int) -> "Batch":
-        """Return the batch filled up to ``rows`` with copies that weigh nothing."""
-        if rows == len(self.y):
-            return self
-        position = torch.arange(rows, device=self.y.device)
-        filled = self.take(position % len(self.y))
-        return filled._replace(weight=filled.weight * (position < len(self.y)))
-
 
 # Given a first step and a count, returns that many batches stacked on a new first axis.
 BatchSource = Callable[[int, int], Batch]
@@ -48,6 +27,22 @@ class Table:
     """Rows held in memory."""
 
     rows: Batch
+
+    @classmethod
+    def of(cls, model: BoundModel, x: Any, y: Any, sample_weight: Any = None) -> "Table":
+        """Return a user's rows as the model reads them."""
+        rows = model.batch(x, y)
+        if sample_weight is None:
+            return cls(rows)
+        weight = as_tensor(sample_weight, "sample_weight").to(rows.weight)
+        check_finite(weight, "sample_weight")
+        if weight.shape != rows.weight.shape or weight.min() < 0 or weight.max() == 0:
+            raise ValueError(
+                f"sample_weight needs shape {tuple(rows.weight.shape)}, no negative values, and "
+                f"not all zeros. It has shape {tuple(weight.shape)}, and runs from "
+                f"{weight.min()} to {weight.max()}."
+            )
+        return cls(rows._replace(weight=weight))
 
     def __len__(self) -> int:
         return len(self.rows.y)
@@ -154,6 +149,13 @@ class Stream:
 
 
 Data = Table | Stream
+
+
+def first_batch(loader: DataLoader) -> tuple[Any, Any]:
+    """Return the inputs and targets that a loader yields first."""
+    for item in loader:
+        return split_pair(item)
+    raise ValueError("The DataLoader is empty.")
 
 
 def split_pair(item: Any) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""What each step of an algorithm receives from outside: a batch, noise, and the step's number."""
+"""Feed a step its batch, its noise and its number; and the eager engine, which just calls it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from bayesnets.runtime.data import Batch, Data, Stream, Table
+from bayesnets.model.inputs import Batch
+from bayesnets.runtime.data import Data, Stream, Table
+from bayesnets.runtime.loop import Segment, stacked
 from bayesnets.runtime.seeds import Seed
 
 _BLOCK_NUMBERS, _BLOCK_STEPS = 2**20, 128
@@ -96,7 +98,7 @@ class Feed:
     def tick(self, chain: int, step: int) -> Tick:
         """Return one tick, without the constant batch."""
         block = self.block(chain, step // self.length)
-        return tree_map_only(Tensor, lambda stacked: stacked[step % self.length], block)
+        return tree_map_only(Tensor, lambda part: part[step % self.length], block)
 
     def completed(self, tick: Tick) -> Tick:
         """Return the tick as an algorithm receives it."""
@@ -109,3 +111,27 @@ class Feed:
             return block
         batch = self.tick(chain, number).batch.padded(self._rows)
         return block._replace(batch=tree_map_only(Tensor, lambda part: part[None], batch))
+
+
+class EagerStepper:
+    """Advances chains with plain torch, which runs anything that Pyro does."""
+
+    def __init__(self, step: Step, states: list[Any], feed: Feed) -> None:
+        self._step, self._feed, self.states = step, feed, states
+
+    @torch.no_grad()
+    def advance(self, start: int, stop: int, looks: Sequence[int]) -> Segment:
+        """Take steps in each chain."""
+        states, seen = list(self.states), []
+        records: list[list] = [[] for _ in states]
+        for index in range(start, stop):
+            for chain, state in enumerate(states):
+                tick = self._feed.completed(self._feed.tick(chain, index))
+                # For a model or a guide that draws random numbers of its own.
+                with (self._feed.seeds[chain] / "own" / index).as_default(tick.noise.device):
+                    states[chain], record = self._step(state, tick)
+                records[chain].append(record)
+            if index + 1 in looks:
+                seen.append(list(states))
+        self.states = states
+        return stacked(records), seen

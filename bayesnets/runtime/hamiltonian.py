@@ -43,7 +43,7 @@ class NumPyroStepper:
         self._chains.states = self.states
         records = self._chains.sample(stop - start)
         self.states = self._chains.states
-        return Segment(records)
+        return records, ()
 
 
 class PyroStepper:
@@ -69,7 +69,7 @@ class PyroStepper:
                 states[chain], record = self._transition(states[chain], seed / index)
                 records[chain].append(record)
         self.states = states
-        return Segment(stacked(records))
+        return stacked(records), ()
 
     def _counted_potential(self, position: dict[str, Tensor]) -> Tensor:
         self._evaluations, self._latest = self._evaluations + 1, position["theta"]

@@ -21,20 +21,17 @@ _ROUND_PER_OVERHEAD = 10
 _BAR_DELAY = 2  # seconds; a shorter run shows no bar
 
 
+# Records of shape ``(chains, steps, ...)``, and each chain's state at each look.
+Segment = tuple[dict[str, Tensor], Sequence[list[Any]]]
+
+
 class Stepper(Protocol):
     """An engine at work on some chains."""
 
     states: list[Any]
 
-    def advance(self, start: int, stop: int, looks: Sequence[int]) -> "Segment":
+    def advance(self, start: int, stop: int, looks: Sequence[int]) -> Segment:
         """Take the steps from ``start`` to ``stop``, keeping the states at ``looks``."""
-
-
-class Segment(NamedTuple):
-    """Records of shape ``(chains, steps, ...)``, and each chain's state at each look."""
-
-    records: dict[str, Tensor]
-    seen: Sequence[list[Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -77,13 +74,13 @@ class Journal(Protocol):
 Round = Callable[[Progress, int], Progress]
 
 
-def run_round(stepper: Stepper, watch: Callback, progress: Progress, end: int) -> Progress:
+def run_round(stepper: Stepper, callback: Callback, progress: Progress, end: int) -> Progress:
     """Advance a stepper's chains to the step ``end``."""
     start, stepper.states, memories, _ = progress
-    looks = watch.after[bisect_right(watch.after, start) : bisect_right(watch.after, end)]
+    looks = callback.after[bisect_right(callback.after, start) : bisect_right(callback.after, end)]
     records, seen = stepper.advance(start, end, looks)
     for states in seen:
-        memories = list(map(watch.update, memories, states))
+        memories = list(map(callback.update, memories, states))
     return Progress(end, stepper.states, memories, [*progress.pieces, records])
 
 
@@ -91,7 +88,7 @@ def drive(
     advance: Round,
     progress: Progress,
     steps: int,
-    watch: Callback,
+    callback: Callback,
     note: Callable[[Progress], None],
     *,
     label: str,
@@ -102,10 +99,12 @@ def drive(
     length, quickest = 1, math.inf
     with progress_bar(label, steps, show, progress.step) as bar:
         while progress.step < steps and not (
-            watch.is_done and all(map(watch.is_done, progress.memories))
+            callback.is_done and all(map(callback.is_done, progress.memories))
         ):
             start, began = progress.step, time.monotonic()
-            end = min(steps, start + length, (watch.is_done and _next_look(watch, start)) or steps)
+            end = min(
+                steps, start + length, (callback.is_done and _next_look(callback, start)) or steps
+            )
             progress = advance(progress, end)
             loss = progress.pieces[-1].get("loss")
             if loss is not None and not loss.isfinite().all():
@@ -147,6 +146,6 @@ def joined(pieces: Sequence[dict[str, Tensor]], axis: int = 1) -> dict[str, Tens
     return {name: torch.cat([record(piece, name) for piece in pieces], axis) for name in pieces[-1]}
 
 
-def _next_look(watch: Callback, step: int) -> int | None:
-    place = bisect_right(watch.after, step)
-    return watch.after[place] if place < len(watch.after) else None
+def _next_look(callback: Callback, step: int) -> int | None:
+    place = bisect_right(callback.after, step)
+    return callback.after[place] if place < len(callback.after) else None

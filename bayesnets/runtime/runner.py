@@ -10,8 +10,7 @@ from torch import Tensor
 from bayesnets.errors import CompilationError, EagerFallbackWarning
 from bayesnets.model.density import Density
 from bayesnets.runtime.data import Data, Stream
-from bayesnets.runtime.eager import EagerStepper
-from bayesnets.runtime.feed import Feed, Step
+from bayesnets.runtime.feed import EagerStepper, Feed, Step
 from bayesnets.runtime.hamiltonian import Kernel, NumPyroStepper, PyroStepper
 from bayesnets.runtime.loop import Callback, Journal, Progress, Round, Stepper, drive, run_round
 from bayesnets.runtime.seeds import Seed
@@ -72,7 +71,7 @@ class Runner:
         n = len(self._data)
         if batch_size is not None and batch_size < n:
             return batch_size
-        can_pad = density.model.structure.is_additive and not density.batch_statistics
+        can_pad = density.model.shortcuts.minibatches and not density.batch_statistics
         if self._refitting and self._engine != "eager" and can_pad:
             return max(32, 1 << (n - 1).bit_length())
         return n
@@ -87,7 +86,7 @@ class Runner:
         label: str,
         batch_size: int | None = None,
         noise: int = 0,
-        watch: Callback | None = None,
+        callback: Callback | None = None,
     ) -> Progress:
         """Apply a pure step to each chain's state, ``steps`` times.
 
@@ -96,12 +95,6 @@ class Runner:
         """
         data, streamed = self._data, isinstance(self._data, Stream)
         full_batch = not streamed and (batch_size is None or batch_size >= len(data))
-        if not full_batch and not density.model.structure.is_additive:
-            raise ValueError(
-                "This model cannot be minibatched: a row's output, a prior or a factor depends on "
-                "other rows, as with x.mean(0). Compute such statistics beforehand and keep "
-                "factors inside the data plate, or pass arrays and leave batch_size unset."
-            )
         rows, seed = self.batch_rows(density, batch_size), self._next_seed()
         feed = partial(Feed, data, rows, full_batch, noise, steps, seed, density.prior_mean)
 
@@ -109,12 +102,17 @@ class Runner:
             return EagerStepper(step, [states[c] for c in chains], feed(chains))
 
         def compiled(chains: Sequence[int]) -> Stepper:
-            from bayesnets.runtime.compiled import CompiledStepper
+            from bayesnets.compiler.xla import CompiledLoop
 
-            return CompiledStepper(step, [states[c] for c in chains], feed(chains))
+            ticks, starts = feed(chains), [states[c] for c in chains]
+
+            def completed(state: Any, tick: Any) -> Any:
+                return step(state, ticks.completed(tick))
+
+            return CompiledLoop(completed, starts, ticks.padded, steps, in_turn=streamed)
 
         pays = not streamed and self._pays(density, rows, steps * len(states))
-        return self._run(eager, compiled, pays, len(states), steps, label, watch or Callback())
+        return self._run(eager, compiled, pays, len(states), steps, label, callback or Callback())
 
     def hamiltonian(
         self, density: Density, starts: list[Tensor], kernel: Kernel, steps: int, label: str
@@ -158,23 +156,23 @@ class Runner:
         chains: int,
         steps: int,
         label: str,
-        watch: Callback,
+        callback: Callback,
     ) -> Progress:
         stepper = self._compile(compiled, chains) if pays or self._engine == "compiled" else None
         self.engine_used = "eager" if stepper is None else "compiled"
         make_stepper, stepper = (compiled, stepper) if stepper else (eager, eager(range(chains)))
 
-        advance: Round = partial(run_round, stepper, watch)
+        advance: Round = partial(run_round, stepper, callback)
         seconds = _ROUND_HERE
         if chains > 1 and not isinstance(self._data, Stream) and count_workers() > 1:
-            advance, seconds = partial(spread_round, make_stepper, watch), _ROUND_ELSEWHERE
+            advance, seconds = partial(spread_round, make_stepper, callback), _ROUND_ELSEWHERE
         start = self._journal.recall(self._loops, Progress(0, stepper.states, [None] * chains, []))
         note = partial(self._journal.note, self._loops)
         return drive(
             advance,
             start,
             steps,
-            watch,
+            callback,
             note,
             label=label,
             show=self.shows_progress,

@@ -20,16 +20,19 @@ def count_workers() -> int:
 
 
 def spread_round(
-    make_stepper: Callable[[Sequence[int]], Stepper], watch: Callback, progress: Progress, end: int
+    make_stepper: Callable[[Sequence[int]], Stepper],
+    callback: Callback,
+    progress: Progress,
+    end: int,
 ) -> Progress:
     """Advance each chain in a task of its own."""
     from joblib import Parallel, delayed
     from joblib.parallel import MultiprocessingBackend, get_active_backend
 
     def task(chain: int) -> Callable[[], Progress]:
-        own = Progress(progress.step, [progress.states[chain]], [progress.memories[chain]], [])
+        alone = Progress(progress.step, [progress.states[chain]], [progress.memories[chain]], [])
         # A closure, since Dask moves large arguments to one worker, and loses them with it.
-        return lambda: _work(make_stepper, chain, watch, own, end)
+        return lambda: run_round(make_stepper([chain]), callback, alone, end)
 
     # That backend cannot pickle a local model, and forks, after which JAX and OpenMP hang.
     forks = isinstance(get_active_backend()[0], MultiprocessingBackend)
@@ -42,13 +45,6 @@ def spread_round(
         [chain.memories[0] for chain in done],
         [*progress.pieces, joined([chain.records for chain in done], axis=0)],
     )
-
-
-def _work(
-    make_stepper: Callable, chain: int, watch: Callback, progress: Progress, end: int
-) -> Progress:
-    with LOCK:
-        return run_round(make_stepper([chain]), watch, progress, end)
 
 
 @contextmanager

@@ -225,7 +225,7 @@ def test_rows_that_depend_on_each_other_are_never_split():
     np.testing.assert_allclose(mean, (x - x.mean(0)) @ posterior.draws["w"][0].numpy(), atol=1e-5)
     with pytest.raises(ValueError, match="cannot be chunked"):
         posterior.predict_chunks(x)
-    with pytest.raises(ValueError, match="cannot be minibatched"):
+    with pytest.warns(UserWarning, match="cannot be minibatched"):
         fit(penalised_in_one_sum, x, y, method=MAP(batch_size=10))
 
 

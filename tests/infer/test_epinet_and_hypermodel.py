@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -9,6 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import bayesnets as bn
 from bayesnets.compiler import xla
 from bayesnets.infer import Epinet, Hypermodel
+from bayesnets.infer.method import extension_of
+from bayesnets.posterior.binding import extended
 
 both = pytest.mark.parametrize("method", [Epinet, Hypermodel])
 
@@ -70,7 +74,7 @@ def test_doubt_grows_away_from_the_data_and_warm_starts_reuse_the_program(method
         assert (later.engine, programs[-1]) == ("compiled", programs[0])
         assert np.abs(later.predict(x).mean - posterior.predict(x).mean).mean() < 0.05
         assert all(torch.equal(later.points[name], posterior.points[name]) for name in frozen)
-        assert later._state["salt"] == posterior._state["salt"]
+        assert later.binding.result.state["salt"] == posterior.binding.result.state["salt"]
 
 
 @both
@@ -107,7 +111,7 @@ def test_a_trained_base_stays_frozen_and_runs_once_for_all_indices():
     posterior.predict(x)
     assert calls.count(len(x)) == 1
     assert sum(calls) < len(x) + 10  # a few more rows serve to size the chunks
-    at_zero = bn.Posterior(**vars(posterior) | {"draws": zero_index()})
+    at_zero = bn.Posterior(model, replace(posterior.binding.result, draws=zero_index()))
     np.testing.assert_allclose(at_zero.predict(x).probs, net(x).softmax(1).detach(), atol=1e-6)
 
 
@@ -134,7 +138,7 @@ def test_the_epinet_sends_no_gradient_into_the_bases_features():
     net = bn.nn.MLP(2, (5,), 1)
     nn.init.zeros_(net.output.weight)  # so the base's own output sends none either
     weights = dict(net.named_parameters())
-    model = bn.BNN(net, bn.nn.Gaussian(1.0))._extended(**Epinet()._extension(None))
+    model = extended(bn.BNN(net, bn.nn.Gaussian(1.0)), extension_of(Epinet(), None))
     with pyro.get_param_store().scope():
         trace = pyro.poutine.trace(pyro.condition(model, weights)).get_trace(torch.randn(4, 2))
     trace.nodes["y"]["fn"].mean.sum().backward()

@@ -174,7 +174,7 @@ def test_the_closed_form_kl(prior, peer):
 
     method = SVI(steps=1, lr=1e-12, init_scale=0.4, draws=2)
     posterior = fit(model, [0.0], [0.0], method=method)
-    centre = posterior._centre["a"]
+    centre = posterior.binding.result.centre["a"]
     q = stats.norm(float(centre.log() if isinstance(prior, dist.LogNormal) else centre), 0.4)
     kl = q.expect(lambda a: q.logpdf(a) - peer.logpdf(a), lb=-10, ub=10)
     assert posterior.history["loss"][0, 0] == pytest.approx(kl - stats.norm.logpdf(0), abs=1e-4)

@@ -6,8 +6,8 @@ from scipy import stats
 from torch.distributions import Normal, StudentT
 
 from bayesnets.infer.methods.epistemic.perturbation import Perturbation, shift_of
-from bayesnets.model.replay import Statement
-from bayesnets.runtime.data import Batch
+from bayesnets.model.inputs import Batch
+from bayesnets.model.observation import Observation
 
 
 def perturbation(by_content, salt=0.3):
@@ -18,8 +18,8 @@ def target_noise(perturbation, x, y, z):
     """With unit scale and no residual, the location's gradient is the noise itself."""
     loc = y.clone().requires_grad_()
     batch = Batch(x, y, torch.ones(len(y)), torch.arange(len(y)))
-    seen = Statement(Normal(loc, 1.0), y, 1, None)
-    terms = perturbation.log_likelihood(seen.log_prob(), seen, batch, z)
+    seen = Observation(Normal(loc, 1.0), y)
+    terms = perturbation.log_likelihood(seen.by_row(), seen, batch, z)
     return torch.autograd.grad(terms.sum(), loc)[0]
 
 
@@ -48,8 +48,8 @@ def test_a_streamed_rows_noise_ignores_its_batch_and_its_padding(seed, rows, pad
 
 def test_a_shift_moves_the_locations_gradient_and_spares_the_scales():
     loc, scale = torch.tensor([0.2], requires_grad=True), torch.tensor([2.0], requires_grad=True)
-    seen = Statement(StudentT(4.0, loc, scale), torch.tensor([1.0]), 1, None)
-    total = seen.log_prob() + shift_of(seen, torch.tensor([0.7]))
+    seen = Observation(StudentT(4.0, loc, scale), torch.tensor([1.0]))
+    total = seen.by_row() + shift_of(seen, torch.tensor([0.7]))
     by_loc, by_scale = torch.autograd.grad(total.sum(), [loc, scale])
 
     def log_pdf(y, loc=0.2, scale=2.0):

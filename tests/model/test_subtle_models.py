@@ -11,7 +11,7 @@ from torch import nn
 import bayesnets as bn
 from bayesnets.infer import MAP, Ensemble
 from bayesnets.io.arviz_bridge import groups_of
-from bayesnets.model.bound import Model
+from bayesnets.model.bound import BoundModel
 from tests.model import models
 from tests.model.models import normal, observe
 from tests.problems import brief, fit, seeded, small_bnn, wavy
@@ -52,12 +52,12 @@ def test_dependence_is_found_where_trial_values_happen_to_agree():
         w = pyro.sample("w", dist.Normal(x.new_zeros(2), torch.ones(2).to(x)).to_event(1))
         observe(dist.Normal(x @ w, 1.0), x, y)
 
-    assert not Model(rare_factor, X, Y).structure.is_additive
-    assert not Model(
+    assert not BoundModel(rare_factor, X, Y).shortcuts.minibatches
+    assert not BoundModel(
         centred_in_groups, {"group": np.arange(400) // 2, "value": Y}, Y
-    ).structure.is_row_wise
-    innocent = Model(borrows_a_form, X, Y).structure
-    assert (innocent.is_additive, list(innocent.fixed_priors)) == (True, ["w"])
+    ).shortcuts.chunks
+    innocent = BoundModel(borrows_a_form, X, Y).shortcuts
+    assert (innocent.minibatches, list(innocent.fixed_priors)) == (True, ["w"])
 
 
 def test_deterministic_sites_that_pool_rows_or_squeeze_them(monkeypatch):
@@ -100,7 +100,7 @@ def test_the_last_layer_is_not_a_normalisation_declared_after_it():
     net = nn.ModuleDict(
         {"first": nn.Linear(2, 4), "output": nn.Linear(4, 1), "norm": nn.LayerNorm(4)}
     )
-    priors = bn.BNN(net, bn.nn.Gaussian(), bayesian="last")._priors
+    priors = bn.BNN(net, bn.nn.Gaussian(), bayesian="last").priors
     assert [name for name, prior in priors.items() if prior] == ["output.weight", "output.bias"]
 
 

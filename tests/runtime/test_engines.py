@@ -14,9 +14,10 @@ from bayesnets.compiler.lowering import lower
 from bayesnets.compiler.tracing import trace
 from bayesnets.compiler.xla import to_jax, to_torch
 from bayesnets.errors import CompilationError, EagerFallbackWarning
-from bayesnets.infer.datasets import checked_table
-from bayesnets.model.bound import Model
+from bayesnets.infer.start import initial
+from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
+from bayesnets.runtime.data import Table
 from bayesnets.runtime.seeds import Seed
 from tests.model import models
 from tests.problems import brief, fit, seeded, small_bnn, wavy
@@ -26,8 +27,8 @@ X, Y = wavy(40)
 
 def prepared(name):
     function, x, y = seeded(models.COMPILABLE[name])
-    model = Model(function, x, y)
-    return function, Density(model), checked_table(model, x, y).everything()
+    model = BoundModel(function, x, y)
+    return function, Density(model), Table.of(model, x, y).everything()
 
 
 @pytest.mark.parametrize("name", models.COMPILABLE)
@@ -37,8 +38,8 @@ def test_lowered_value_and_gradient_equal_torchs_at_a_new_point(name):
     def evaluate(theta):
         return value_and_grad(lambda t: density.log_joint(t, rows), theta)
 
-    tape = trace(evaluate, [density.start(Seed(0))])
-    theta = density.start(Seed(1), fresh=True)
+    tape = trace(evaluate, [initial(density, Seed(0))])
+    theta = initial(density, Seed(1), shuffled=True)
     with jax.enable_x64(True):
         found, _ = jax.jit(lower(tape))(list(map(to_jax, tape.constants)), [to_jax(theta)])
         torch.testing.assert_close(
@@ -51,7 +52,7 @@ def test_lowered_value_and_gradient_equal_torchs_at_a_new_point(name):
 )
 def test_the_density_is_pyros_own(name):
     function, density, rows = prepared(name)
-    theta = density.start(Seed(0))
+    theta = initial(density, Seed(0))
     values = {name: s.value for name, s in density.replay(theta, rows).latents.items()}
     if isinstance(function, torch.nn.Module):
         function.eval()
@@ -66,9 +67,9 @@ def test_the_density_is_pyros_own(name):
 @pytest.mark.parametrize("name", ["factors", "groups", "masked and scaled"])
 def test_minibatch_objectives_average_to_the_full_one(name):
     function, x, y = models.COMPILABLE[name]()
-    model = Model(function, x, y)
-    density, table = Density(model), checked_table(model, x, y)
-    theta = density.start(Seed(0))
+    model = BoundModel(function, x, y)
+    density, table = Density(model), Table.of(model, x, y)
+    theta = initial(density, Seed(0))
     batches = table.minibatches(7, Seed(0))(0, 24)  # seven epochs, cut across their ends
     mean = np.mean([density.log_joint(theta, batches.take(step)) for step in range(24)])
     assert mean == pytest.approx(float(density.log_joint(theta, table.everything())), rel=1e-5)

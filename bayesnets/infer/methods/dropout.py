@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 from torch.special import log_ndtr, ndtri
 
-from bayesnets.infer import collect
+from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.method import Method
-from bayesnets.infer.optimiser import minimise
+from bayesnets.infer.optimiser import Objective, Training, minimise
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
-from bayesnets.model.shortcuts import Mask
+from bayesnets.model.structure import Mask
 from bayesnets.options import check_level
-from bayesnets.posterior.draws import Draws
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import Draws, FitResult
 from bayesnets.runtime.feed import Tick
 
 _TEMPERATURE = 0.1  # of the concrete relaxation, as in the paper
@@ -60,19 +59,20 @@ class Dropout(Method):
         if self.rate not in (None, 0):
             check_level(self.rate, "rate")
 
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         masks, density, (theta,) = self._masks(problem), problem.density, problem.starts(1)
-        if problem.trained:
+        if problem.start.is_trained:
             density = density.holding(density.names(lambda site: site.is_weight), theta)
             theta = density.flatten(problem.density.split(theta))
         rates = theta.new_tensor([mask.rate for mask in masks])
-        earlier = problem.previous.info.get("rates", {}) if problem.previous else {}
+        earlier = problem.start.previous.info.get("rates", {}) if problem.start.previous else {}
         logits = theta.new_tensor(
             [earlier.get(m.name, m.rate) for m in masks if self.concrete]
         ).logit()
         rows = problem.runner.batch_rows(density, problem.batch_size(self.batch_size))
 
-        def loss(vector: Tensor, tick: Tick, own: Any) -> Tensor:
+        def loss(vector: Tensor, tick: Tick, member: Any) -> Tensor:
             theta, logits = vector.split([density.size, len(vector) - density.size])
             noises = _noise_by_mask(masks, tick.noise, rows, len(tick.batch.y))
             if self.concrete:
@@ -85,18 +85,11 @@ class Dropout(Method):
                 penalty = theta.new_zeros(())
             return penalty - density.log_joint(theta, tick.batch, values, jacobian=False)
 
-        (vector,), history = minimise(
-            problem,
-            density,
-            [torch.cat([theta, logits])],
-            loss,
-            noise=sum(_tosses(mask, rows) for mask in masks),
-            label=self.name,
-            steps=self.steps,
-            usual_steps=300 if problem.trained else 2000,
-            batch_size=self.batch_size,
-            lr=self.lr or (0.1 if problem.trained else None),
-        )
+        objective = Objective(density, loss, noise=sum(_tosses(mask, rows) for mask in masks))
+        training = Training.of(self)
+        if problem.start.is_trained:
+            training = Training.of(self, usual_steps=300, lr=self.lr or 0.1)
+        (vector,), history = minimise(problem, objective, [torch.cat([theta, logits])], training)
         theta, logits = vector.split([density.size, len(logits)])
         rates = logits.sigmoid() if self.concrete else rates
         draws = {
@@ -105,7 +98,7 @@ class Dropout(Method):
             )
             for mask, rate in zip(masks, rates, strict=True)
         }
-        held = collect.frozen_at(problem, density, theta).holding(density.sites, theta)
+        held = batch_norm.frozen_at(problem, density, theta).holding(density.sites, theta)
         info = {"rates": dict(zip(draws, rates.tolist(), strict=True))}
         return collect.assemble(problem, held, Draws(self.draws, draws), history, info=info)
 

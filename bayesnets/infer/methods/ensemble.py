@@ -10,20 +10,20 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical
 
 from bayesnets.infer import collect
-from bayesnets.infer.method import Method
-from bayesnets.infer.optimiser import Loss, minimise, negative_log_joint, settle
+from bayesnets.infer.method import Method, extension_of
+from bayesnets.infer.optimiser import Loss, Objective, Training, fit_likelihood, minimise
 from bayesnets.infer.problem import Problem
-from bayesnets.model.bound import Model
+from bayesnets.infer.start import Start
+from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
-from bayesnets.model.distributions import core_of
-from bayesnets.model.inputs import Inputs, apply, parts
+from bayesnets.model.inputs import Batch, Inputs, apply, parts
 from bayesnets.model.layers import Layers
+from bayesnets.model.observation import Observation
 from bayesnets.model.replay import Replay
 from bayesnets.nn.bnn import BNN
 from bayesnets.options import check_choice, check_positive
-from bayesnets.posterior.draws import Draws
-from bayesnets.posterior.posterior import Posterior
-from bayesnets.runtime.data import Batch, Stream
+from bayesnets.posterior.draws import Draws, FitResult
+from bayesnets.runtime.data import Stream
 from bayesnets.runtime.feed import Tick
 
 
@@ -78,26 +78,20 @@ class Ensemble(Method):
                 "networks needs at least one trained network, and no training options."
             )
 
-    def _extension(self, model: Callable) -> dict[str, Any] | None:
-        return {"kind": "prior function", "scale": self.prior_scale} if self.prior_scale else None
-
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         if self.networks is not None:
             return _combine(problem, self.networks)
-        if self.prior_scale and problem.trained:
+        if self.prior_scale and problem.start.is_trained:
             raise ValueError("Prior functions are drawn like untrained weights: leave out init.")
-        thetas, history = minimise(
-            problem,
+        objective = Objective(
             problem.density,
-            problem.starts(self.members),
             self._loss(problem),
-            own=_resample_counts(problem, self.members) if self.bootstrap else None,
-            held_out_loss=negative_log_joint(problem.density),
-            label=self.name,
-            steps=self.steps,
-            batch_size=self.batch_size,
-            lr=self.lr,
+            members=_resample_counts(problem, self.members) if self.bootstrap else None,
+            held_out=Objective.mode(problem.density).loss,
         )
+        starts = problem.starts(self.members)
+        thetas, history = minimise(problem, objective, starts, Training.of(self))
         return collect.from_vectors(problem, problem.density, thetas, history)
 
     def _loss(self, problem: Problem) -> Loss:
@@ -106,7 +100,7 @@ class Ensemble(Method):
 
         def misfit(replay: Replay, batch: Batch) -> Tensor:
             if self.loss == "brier":
-                return (batch.weight * _brier_by_row(replay)).sum()
+                return (batch.weight * _brier_by_row(replay.observation)).sum()
             return -density.log_likelihood(replay, batch)
 
         def loss(theta: Tensor, tick: Tick, counts: Any) -> Tensor:
@@ -133,17 +127,21 @@ class Ensemble(Method):
         return loss
 
 
-def _brier_by_row(replay: Replay) -> Tensor:
-    distribution, y = core_of(replay.observation.distribution), replay.observation.value
+@extension_of.register
+def _(method: Ensemble, model: Callable) -> dict[str, Any] | None:
+    return {"kind": "prior function", "scale": method.prior_scale} if method.prior_scale else None
+
+
+def _brier_by_row(observation: Observation) -> Tensor:
+    distribution, y, *_ = observation
     if isinstance(distribution, Bernoulli):
         errors = 2 * (distribution.probs - y).square()
     elif isinstance(distribution, Categorical):
         classes = torch.arange(distribution.probs.shape[-1], device=y.device)
-        errors = (distribution.probs - (y[..., None] == classes).to(y.dtype)).square()
+        errors = (distribution.probs - (y[..., None] == classes).to(y.dtype)).square().sum(-1)
     else:
         raise ValueError("The Brier score needs a Bernoulli or Categorical likelihood.")
-    by_batch = errors.reshape(*replay.observation.distribution.batch_shape, -1).sum(-1)
-    return replay.observation.weighted(by_batch).reshape(replay.rows, -1).sum(1)
+    return observation.weighted(errors).reshape(len(y), -1).sum(1)
 
 
 def _resample_counts(problem: Problem, members: int) -> list[Tensor]:
@@ -181,7 +179,7 @@ def _plain_output(network: nn.Module, x: Inputs) -> Tensor:
         return copy.deepcopy(network).to(parts(x)[0].device).eval()(x)
 
 
-def _combine(problem: Problem, networks: Sequence[nn.Module]) -> Posterior:
+def _combine(problem: Problem, networks: Sequence[nn.Module]) -> FitResult:
     """Make each trained network a draw, with its own buffers and its own fitted noise."""
     if not isinstance(problem.function, BNN):
         raise ValueError("networks replace a BNN's network, so the model must be a bn.BNN.")
@@ -195,9 +193,9 @@ def _combine(problem: Problem, networks: Sequence[nn.Module]) -> Posterior:
         theirs, ours = (_plain_output(net, rows.x) for net in (network, function.net))
         if not torch.allclose(theirs, ours, atol=1e-5):
             raise ValueError("The networks must be copies of the BNN's, but give other outputs.")
-        inspected = Model(function, rows.x, rows.y, model.device, model.schema)
-        member = replace(problem, model=inspected, previous=None, trained=True)
-        thetas, _ = settle(member, member.density, member.starts(1)[0])
+        inspected = BoundModel(function, rows.x, rows.y, model.device, model.schema)
+        member = replace(problem, model=inspected, start=Start(is_trained=True))
+        thetas, _ = fit_likelihood(member, member.density, member.starts(1)[0])
         values = collect.constrain(member, member.density, thetas)
         members.append({name: value[0] for name, value in values.items()} | inspected.constants)
     shared = {

@@ -13,7 +13,7 @@ from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
 from bayesnets.limits import check_fits
 from bayesnets.options import check_count, check_level
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.hamiltonian import Kernel
 
 
@@ -32,7 +32,8 @@ class _Hamiltonian(Method):
     def _kernel(self) -> Kernel:
         return Kernel(self.warmup, self.target_accept, self.dense_mass)
 
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         problem.require_latents(self.name)
         problem.data.everything()
         if self.dense_mass:

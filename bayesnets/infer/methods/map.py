@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from bayesnets.infer import collect
+from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.method import Method
-from bayesnets.infer.optimiser import minimise
+from bayesnets.infer.optimiser import Objective, Training, minimise
 from bayesnets.infer.problem import Problem
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,16 +29,11 @@ class MAP(Method):
     batch_size: int | None = None
     lr: float | None = None
 
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         density = problem.density
         (theta,), history = minimise(
-            problem,
-            density,
-            problem.starts(1),
-            label=self.name,
-            steps=self.steps,
-            batch_size=self.batch_size,
-            lr=self.lr,
+            problem, Objective.mode(density), problem.starts(1), Training.of(self)
         )
-        latent = collect.frozen_at(problem, density, theta).holding_points(theta)
+        latent = batch_norm.frozen_at(problem, density, theta).holding_points(theta)
         return collect.from_vectors(problem, latent, theta[None, : latent.size], history)

@@ -29,7 +29,7 @@ from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
 from bayesnets.options import check_count, check_positive
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.feed import Step, Tick
 
 _B = 0.1931833275037836  # McLachlan's minimal-norm splitting
@@ -108,7 +108,8 @@ class MCLMC(Method):
         check_count(self.warmup, "warmup")
         check_positive(self.energy_variance, "energy_variance")
 
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         problem.require_latents(self.name, least=2)  # in one dimension there is no way to turn
         rows = problem.data.everything()
         density, starts = begin_chains(problem, self.chains, self.draws, self.steps)
@@ -128,7 +129,7 @@ class MCLMC(Method):
             steps=kept[-1],
             noise=density.size,
             label=self.name,
-            watch=keeping_draws(kept),
+            callback=keeping_draws(kept),
         )
         by_draw = {
             n: r[:, self.warmup :].unflatten(1, (-1, self.thin)) for n, r in outcome.records.items()

@@ -31,7 +31,7 @@ from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
 from bayesnets.options import check_count, check_level, check_positive
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.feed import Step, Tick
 
 
@@ -67,7 +67,8 @@ class _Langevin(Method):
     def _friction(self) -> float:
         return 1.0
 
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         problem.require_latents(self.name)
         batch_size = problem.batch_size(self.batch_size, usual=256)
         density, starts = begin_chains(
@@ -90,7 +91,7 @@ class _Langevin(Method):
             batch_size=batch_size,
             noise=density.size,
             label=self.name,
-            watch=keeping_draws(kept),
+            callback=keeping_draws(kept),
         )
         thetas = torch.stack([torch.stack(chain) for chain in outcome.memories])
         stats = {"step_size": outcome.records["step_size"][:, [step - 1 for step in kept]]}

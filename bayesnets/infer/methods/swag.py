@@ -20,18 +20,19 @@ from bayesnets.infer import collect
 from bayesnets.infer.method import Method
 from bayesnets.infer.optimiser import (
     AdamState,
+    Objective,
+    Training,
     adam,
     default_lr,
+    fit_likelihood,
     minimise,
     ramp,
-    settle,
 )
 from bayesnets.infer.problem import Problem
 from bayesnets.limits import check_fits
 from bayesnets.model.density import Density
 from bayesnets.options import check_count
-from bayesnets.posterior.draws import FactoredNormal
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FactoredNormal, FitResult
 from bayesnets.runtime.feed import Tick
 from bayesnets.runtime.loop import Callback
 
@@ -93,32 +94,31 @@ class SWAG(Method):
         check_count(self.iterates, "iterates", 2)
         check_count(self.rank, "rank", 2)
 
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         problem.require_latents(self.name)
         # Unlike other methods, SWAG moves a trained network far enough to outdate its batch norm.
         density = Density(problem.model, batch_statistics=True)
         size = self.members * (2 * self.rank + 6) * density.size * density.dtype.itemsize
         check_fits(size, "SWAG's iterates", "Lower rank, or freeze part of the network.")
         starts, steps = problem.starts(self.members), self.steps
-        if problem.trained:
-            starts = [settle(problem, problem.density, start).thetas[0] for start in starts]
-        if steps is None and (problem.trained or problem.previous):
+        if problem.start.is_trained:
+            starts = [fit_likelihood(problem, problem.density, start).thetas[0] for start in starts]
+        if steps is None and not problem.start.is_fresh:
             steps = 0
-        options: dict[str, Any] = {"batch_size": self.batch_size, "lr": self.lr}
-        thetas, training = minimise(
-            problem, density, starts, label="training", steps=steps, **options
-        )
+        options = Training.of(self, label="training", steps=steps)
+        thetas, training = minimise(problem, Objective.mode(density), starts, options)
 
         lr, batch_size = self.lr or default_lr(problem), problem.batch_size(self.batch_size)
 
-        def loss(theta: Tensor, tick: Tick, own: Any) -> Tensor:
+        def loss(theta: Tensor, tick: Tick, member: Any) -> Tensor:
             # Shuffled epochs of a small table cancel their own noise, and a full batch has none.
             # Exponential weights on the rows restore that of sampling with replacement.
             weight = tick.batch.weight * -log_ndtr(tick.noise[: len(tick.batch.y)])
             return -density.log_joint(theta, tick.batch._replace(weight=weight), jacobian=False)
 
         step = adam(loss, problem.rows, lambda tick: lr * ramp(tick))
-        total = (self.iterates + 1) * self.thin  # the first stretch leaves the mode
+        total = (self.iterates + 1) * self.thin  # the first thin steps leave the mode
         outcome = problem.runner.loop(
             density,
             step,
@@ -127,7 +127,7 @@ class SWAG(Method):
             batch_size=batch_size,
             noise=problem.runner.batch_rows(density, batch_size),
             label=self.name,
-            watch=Callback(range(2 * self.thin, total + 1, self.thin), self._add_iterate),
+            callback=Callback(range(2 * self.thin, total + 1, self.thin), self._add_iterate),
         )
         gap = torch.full_like(outcome.records["loss"], torch.nan)
         history = outcome.records | {

@@ -14,21 +14,20 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Normal, OneHotCategorical
 
-from bayesnets.infer import collect
+from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.method import Method
 from bayesnets.infer.methods.epistemic.perturbation import Perturbation
-from bayesnets.infer.optimiser import Trained, minimise
+from bayesnets.infer.optimiser import Objective, Trained, Training, minimise
 from bayesnets.infer.problem import Problem
-from bayesnets.model.bound import Model
+from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
-from bayesnets.model.distributions import core_of
-from bayesnets.model.layout import Layout
+from bayesnets.model.inputs import Batch
 from bayesnets.model.replay import Replay
+from bayesnets.model.sites import Layout, Role, core_of
 from bayesnets.nn.epistemic import FROZEN
 from bayesnets.options import check_count
-from bayesnets.posterior.draws import Draws
-from bayesnets.posterior.posterior import Posterior
-from bayesnets.runtime.data import Batch, Stream
+from bayesnets.posterior.draws import Draws, FitResult
+from bayesnets.runtime.data import Stream
 from bayesnets.runtime.feed import Tick
 
 # From the trained vector, a batch and one index to the model's replay and its log prior.
@@ -39,7 +38,7 @@ AtIndex = Callable[[Tensor, Batch, Tensor], tuple[Replay, Tensor]]
 class IndexedMethod(Method):
     """What the methods with an epistemic index share; ``ENN`` explains the options."""
 
-    _takes_index = True
+    takes_index = True
     indices: int = 8
     bootstrap: bool | None = None
     steps: int | None = None
@@ -59,7 +58,7 @@ class IndexedMethod(Method):
         theta: Tensor,
         held: Collection[str] = (),
         shares_statistics: bool = False,
-    ) -> Posterior:
+    ) -> FitResult:
         """Train a model that declares its index, from ``theta``, but for the ``held`` sites.
 
         ``shares_statistics`` says that no batch norm's input depends on the index.
@@ -74,11 +73,11 @@ class IndexedMethod(Method):
         ((theta,), history), state = self._train(problem, density, start, at_index, index.size)
         draws = index.split((problem.seed / "draws").normal(self.draws, index.size, like=theta))
         if shares_statistics:
-            density = collect.frozen_at(problem, density, theta)
-        elif density.batch_statistics:
-            draws |= _statistics_by_index(problem, density, theta, draws)
+            density = batch_norm.frozen_at(problem, density, theta)
+        each = ((theta, {n: v[row] for n, v in draws.items()}) for row in range(self.draws))
+        draws |= batch_norm.statistics_by_draw(problem, density, each)
         points = density.holding(density.sites, theta)
-        return collect.assemble(problem, points, Draws(self.draws, draws), history, _state=state)
+        return collect.assemble(problem, points, Draws(self.draws, draws), history, state=state)
 
     def _train(
         self,
@@ -92,51 +91,39 @@ class IndexedMethod(Method):
         """Fit a vector for all indices of this size. Also return what a warm start must keep."""
         perturbation = self._perturbation(problem)
         seen = at_index(start, problem.some_rows, start.new_zeros(size))[0].observation
-        is_class = isinstance(
-            core_of(seen.distribution), Bernoulli | Categorical | OneHotCategorical
-        )
+        is_class = isinstance(seen.distribution, Bernoulli | Categorical | OneHotCategorical)
         perturbs = (classes_too or not is_class) if self.bootstrap is None else self.bootstrap
 
         def log_joint(vector: Tensor, batch: Batch, z: Tensor) -> Tensor:
             replay, log_prior = at_index(vector, batch, z)
-            terms = problem.model.row_terms(replay)
+            terms = replay.observation.by_row()
             if perturbs:
                 terms = perturbation.log_likelihood(terms, replay.observation, batch, z)
             return (batch.weight * terms).sum() + log_prior
 
         over = _mapper(partial(log_joint, start, problem.some_rows), start.new_zeros(2, size))
 
-        def loss(vector: Tensor, tick: Tick, own: Any) -> Tensor:
+        def loss(vector: Tensor, tick: Tick, member: Any) -> Tensor:
             indices = tick.noise.reshape(self.indices, size)
             return -over(partial(log_joint, vector, tick.batch))(indices).mean()
 
-        def held_out_loss(vector: Tensor, tick: Tick, own: Any) -> Tensor:
+        def held_out_loss(vector: Tensor, tick: Tick, member: Any) -> Tensor:
             """Score the mixture over indices: the training loss would punish honest doubt."""
-            by_row = over(lambda z: problem.model.row_terms(at_index(vector, tick.batch, z)[0]))
+            by_row = over(lambda z: at_index(vector, tick.batch, z)[0].observation.by_row())
             terms = by_row(tick.noise.reshape(self.indices, size))
             return -(tick.batch.weight * (terms.logsumexp(0) - math.log(self.indices))).sum()
 
-        learning = replace(problem, trained=False)  # the default lr is to suit what is learned
+        # The default lr is to suit what is learned.
+        learning = replace(problem, start=replace(problem.start, is_trained=False))
         learning.density = density
-        trained = minimise(
-            learning,
-            density,
-            [start],
-            loss,
-            noise=self.indices * size,
-            held_out_loss=held_out_loss,
-            label=self.name,
-            steps=self.steps,
-            batch_size=self.batch_size,
-            lr=self.lr,
-        )
+        objective = Objective(density, loss, self.indices * size, held_out=held_out_loss)
+        trained = minimise(learning, objective, [start], Training.of(self))
         return trained, {"salt": perturbation.salt}
 
     def _perturbation(self, problem: Problem) -> Perturbation:
         like, n = problem.density.prior_mean, len(problem.data)
         salt = torch.rand((), generator=(problem.seed / "salt").generator())
-        salt = problem.previous._state.get("salt", salt) if problem.previous else salt
-        salt = salt.to(like.device, torch.float64)
+        salt = problem.start.recall("salt", salt.to(like.device, torch.float64))
         if isinstance(problem.data, Stream):
             weight = problem.data.minibatches(problem.data.batch_size, problem.seed)(0, 1).weight
             return Perturbation(salt, True, weight.max())
@@ -169,7 +156,8 @@ class ENN(IndexedMethod):
 
     name = "enn"
 
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         return self._fit_as_it_stands(problem, problem.starts(1)[0])
 
 
@@ -180,7 +168,7 @@ def start_of_extension(problem: Problem, spreads: Mapping[str, float]) -> tuple[
     """
     density, (theta,) = problem.density, problem.starts(1)
     frozen = density.names(lambda site: site.name.startswith(FROZEN))
-    known = problem.previous.points if problem.previous else {}
+    known = problem.start.previous.points if problem.start.previous else {}
     drawn = {
         name: spread * (problem.seed / name).normal(*density.sites[name].shape, like=theta)
         for name, spread in {**dict.fromkeys(frozen, 1.0), **spreads}.items()
@@ -189,15 +177,15 @@ def start_of_extension(problem: Problem, spreads: Mapping[str, float]) -> tuple[
     return density.flatten(density.split(theta) | drawn), frozen
 
 
-def _index_layout(model: Model) -> Layout:
-    sites = [site for site in model.sites.values() if site.is_index]
+def _index_layout(model: BoundModel) -> Layout:
+    sites = [site for site in model.sites.values() if site.role is Role.INDEX]
     if not sites:
         raise ValueError(
             "The model has no epistemic index, so all draws would be the same. Call "
             "bn.nn.epistemic_index in it, or let method='epinet' or 'hypermodel' add one."
         )
     for site in sites:
-        prior = core_of(model.structure.fixed_priors.get(site.name))  # type: ignore[arg-type]
+        prior = core_of(model.shortcuts.fixed_priors.get(site.name))
         if not isinstance(prior, Normal) or prior.loc.any() or (prior.scale != 1).any():
             raise ValueError(f"The index {site.name!r} must be standard normal, and unscaled.")
     return Layout(sites, model.dtype, model.device)
@@ -210,15 +198,3 @@ def _mapper(function: Callable[[Tensor], Tensor], indices: Tensor) -> Callable:
     except RuntimeError:  # a recurrent layer that depends on z, or Python that branches on it
         return lambda one: lambda many: torch.stack([one(z) for z in many])
     return torch.vmap
-
-
-def _statistics_by_index(
-    problem: Problem, density: Density, theta: Tensor, draws: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """Return each draw's own batch-norm statistics."""
-    found = []
-    for values in zip(*draws.values(), strict=True):
-        index = dict(zip(draws, values, strict=True))
-        at_index = Density(problem.model, density.held, index, batch_statistics=True)
-        found.append(collect.running_statistics(problem, at_index, theta))
-    return {name: torch.stack([draw[name] for draw in found]) for name in found[0]}

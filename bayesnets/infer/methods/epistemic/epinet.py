@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+from bayesnets.infer.method import extension_of
 from bayesnets.infer.methods.epistemic.enn import IndexedMethod, start_of_extension
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
 from bayesnets.nn.epinet import LEARNED
 from bayesnets.options import check_count, check_positive
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,21 +64,12 @@ class Epinet(IndexedMethod):
         if not widths or not all(isinstance(w, Integral) and w >= 1 for w in widths):
             raise ValueError(f"hidden must be widths such as (15, 15), not {self.hidden!r}.")
 
-    def _extension(self, model: Callable) -> dict[str, Any]:
-        return {
-            "kind": "epinet",
-            "index_size": int(self.index_size),
-            "hidden": list(map(int, self.hidden)),
-            "prior_scale": float(self.prior_scale),
-            "weight_scale": float(self.weight_scale),
-            "inputs": bool(self.inputs),
-        }
-
-    def _fit(self, problem: Problem) -> Posterior:
-        earlier, sites = problem.previous, problem.density.sites
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
+        earlier, sites = problem.start.previous, problem.density.sites
         if earlier is not None and earlier.info.get("frozen_base"):
-            problem = replace(problem, trained=True)
-            kept = {n: v for n, v in earlier._constants.items() if not n.endswith("prior_scale")}
+            problem = replace(problem, start=replace(problem.start, is_trained=True))
+            kept = {n: v for n, v in earlier.constants.items() if not n.endswith("prior_scale")}
             problem.density = Density(problem.model, constants=kept)
         spreads = {
             name: 1 / math.sqrt(3 * site.shape[1])  # as torch starts a linear layer
@@ -85,8 +77,19 @@ class Epinet(IndexedMethod):
             if name.startswith(LEARNED) and len(site.shape) == 2
         }
         theta, held = start_of_extension(problem, spreads)
-        if problem.trained:
+        if problem.start.is_trained:
             held += [name for name, site in sites.items() if site.is_weight]
-        posterior = self._fit_as_it_stands(problem, theta, held, shares_statistics=True)
-        posterior.info["frozen_base"] = problem.trained
-        return posterior
+        result = self._fit_as_it_stands(problem, theta, held, shares_statistics=True)
+        return replace(result, info={"frozen_base": problem.start.is_trained})
+
+
+@extension_of.register
+def _(method: Epinet, model: Callable) -> dict[str, Any] | None:
+    return {
+        "kind": "epinet",
+        "index_size": int(method.index_size),
+        "hidden": list(map(int, method.hidden)),
+        "prior_scale": float(method.prior_scale),
+        "weight_scale": float(method.weight_scale),
+        "inputs": bool(method.inputs),
+    }

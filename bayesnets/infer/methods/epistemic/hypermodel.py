@@ -3,23 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bayesnets.infer import collect
+from bayesnets.infer.method import extension_of
 from bayesnets.infer.methods.epistemic.enn import IndexedMethod, start_of_extension
 from bayesnets.infer.methods.epistemic.perturbation import has_location, shift_of
 from bayesnets.infer.problem import Problem
-from bayesnets.model.distributions import is_unconstrained
-from bayesnets.model.layout import Layout
+from bayesnets.model.inputs import Batch
+from bayesnets.model.observation import Observation
 from bayesnets.model.replay import Replay
+from bayesnets.model.sites import Layout, Role, core_of, is_unconstrained
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.hypermodel import SLOPES
 from bayesnets.options import check_count, check_positive
-from bayesnets.posterior.draws import FactoredNormal
-from bayesnets.posterior.posterior import Posterior
-from bayesnets.runtime.data import Batch
+from bayesnets.posterior.draws import FactoredNormal, FitResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,20 +65,15 @@ class Hypermodel(IndexedMethod):
         check_positive(self.prior_scale, "prior_scale", or_zero=True)
         check_positive(self.weight_scale, "weight_scale")
 
-    def _extension(self, model: Callable) -> dict[str, object] | None:
-        if not isinstance(model, BNN):
-            return None
-        options = {"index_size": int(self.index_size), "prior_scale": float(self.prior_scale)}
-        return {"kind": "hypermodel", "weight_scale": float(self.weight_scale), **options}
-
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         if not isinstance(problem.function, BNN):
             return self._fit_hand_written(problem)
         if not any(name.startswith(SLOPES) for name in problem.model.sites):
             raise ValueError("A hypermodel varies the weights that have a prior, and none has.")
         return self._fit_as_it_stands(problem, *start_of_extension(problem, {}))
 
-    def _fit_hand_written(self, problem: Problem) -> Posterior:
+    def _fit_hand_written(self, problem: Problem) -> FitResult:
         """Randomised MAP: exact for a linear Gaussian model, as the index grows."""
         if (self.prior_scale, self.weight_scale) != (
             Hypermodel.prior_scale,
@@ -89,8 +85,7 @@ class Hypermodel(IndexedMethod):
         density, (centre,) = problem.density, problem.starts(1)
         moving = _moving_sites(problem, centre)
         shape = self.index_size, moving.size
-        slopes = problem.previous._state.get("slopes") if problem.previous else None
-        slopes = centre.new_zeros(shape) if slopes is None or slopes.shape != shape else slopes
+        slopes = problem.start.recall("slopes", centre.new_zeros(shape))
         keys = -1 - torch.arange(moving.size, device=centre.device).double()  # rows have the rest
         anchors = (
             self._perturbation(problem).unit_vectors(keys, 1, self.index_size)[:, 0].to(centre)
@@ -102,12 +97,12 @@ class Hypermodel(IndexedMethod):
             theta = torch.cat([(v + steps.get(name, 0)).flatten() for name, v in values.items()])
             replay = density.replay(theta, batch)
             shifts = [
-                shift_of(replay.latents[name], noise).sum()
+                shift_of(Observation.of(*replay.latents[name]), noise).sum()
                 for name, noise in moving.split(anchors @ z).items()
             ]
             return replay, sum(shifts, density.log_prior(theta, replay, jacobian=False))
 
-        start = torch.cat([centre, slopes.to(centre).flatten()])
+        start = torch.cat([centre, slopes.flatten()])
         ((vector,), history), state = self._train(
             problem, density, start, at_index, self.index_size, classes_too=True
         )
@@ -116,14 +111,22 @@ class Hypermodel(IndexedMethod):
         mean = rest.flatten(density.split(centre))
         gaussian = FactoredNormal(mean, torch.zeros_like(mean), slopes.T)
         return collect.from_gaussians(
-            problem, rest, [gaussian], self.draws, history, _state=state | {"slopes": slopes}
+            problem, rest, [gaussian], self.draws, history, state=state | {"slopes": slopes}
         )
+
+
+@extension_of.register
+def _(method: Hypermodel, model: Callable) -> dict[str, Any] | None:
+    if not isinstance(model, BNN):
+        return None
+    options = {"index_size": int(method.index_size), "prior_scale": float(method.prior_scale)}
+    return {"kind": "hypermodel", "weight_scale": float(method.weight_scale), **options}
 
 
 def _moving_sites(problem: Problem, theta: Tensor) -> Layout:
     """Return the sites that are to move with the index."""
     density = problem.density
-    if any(site.is_index for site in problem.model.sites.values()):
+    if any(site.role is Role.INDEX for site in problem.model.sites.values()):
         raise ValueError("The model has an epistemic index of its own. Use method='enn'.")
     names = density.names(lambda site: site.is_latent and is_unconstrained(site.support))
     if not names:
@@ -132,7 +135,7 @@ def _moving_sites(problem: Problem, theta: Tensor) -> Layout:
             "has none. Give its unknowns Normal priors, or use method='ensemble'."
         )
     latents = density.replay(theta, problem.some_rows).latents
-    if others := [name for name in names if not has_location(latents[name])]:
+    if others := [name for name in names if not has_location(core_of(latents[name].distribution))]:
         raise ValueError(
             f"A hypermodel shifts each prior's centre by a random multiple of its scale, and the "
             f"priors of {others} have no such pair. Write them with Normal, StudentT, Laplace or "

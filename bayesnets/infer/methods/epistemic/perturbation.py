@@ -7,19 +7,15 @@ weighs the row by an exponential variable made from it, as the Bayesian bootstra
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Cauchy, Independent, Laplace, Normal, StudentT
+from torch.distributions import Cauchy, Distribution, Laplace, Normal, StudentT
 
-from bayesnets.model.distributions import core_of
-from bayesnets.model.inputs import parts
+from bayesnets.model.inputs import Batch, parts
 from bayesnets.model.layers import Unchecked
-from bayesnets.model.replay import Statement
-from bayesnets.runtime.data import Batch
-
-_LOCATION_FAMILIES = (Normal, StudentT, Laplace, Cauchy)
+from bayesnets.model.observation import Observation
+from bayesnets.model.sites import acts_as
 
 
 @dataclass(frozen=True)
@@ -40,12 +36,12 @@ class Perturbation:
     by_content: bool
     unit_weight: Tensor
 
-    def log_likelihood(self, terms: Tensor, seen: Statement, batch: Batch, z: Tensor) -> Tensor:
+    def log_likelihood(self, terms: Tensor, seen: Observation, batch: Batch, z: Tensor) -> Tensor:
         """Perturb the rows' log-likelihoods, shape ``(rows,)``; ``seen`` is the observed site."""
-        rows, count = len(terms), seen.value[0].numel() if has_location(seen) else 1
+        rows, count = len(terms), seen.value[0].numel() if has_location(seen.distribution) else 1
         noise = (self.unit_vectors(self._key(batch), count, len(z)).to(z.dtype) * z).sum(-1)
         copies = batch.weight / self.unit_weight  # the noise of several rows averages out
-        if has_location(seen):
+        if has_location(seen.distribution):
             noise = noise * copies.clamp(min=1e-6).rsqrt()[:, None]
             return terms + shift_of(seen, noise).reshape(rows, -1).sum(1)
         weight = -(torch.erfc(noise[:, 0] / math.sqrt(2)) / 2).clamp(min=1e-30).log()
@@ -74,23 +70,21 @@ class Perturbation:
         return (torch.arange(1, count + 1, device=self.salt.device).double() + self.salt).sqrt()
 
 
-def has_location(statement: Statement) -> bool:
-    """Tell whether a statement's distribution has a location and a scale."""
-    return isinstance(core_of(statement.distribution), _LOCATION_FAMILIES)
+def has_location(distribution: Distribution) -> bool:
+    """Tell whether a distribution has a location and a scale."""
+    return acts_as(distribution, Normal, StudentT, Laplace, Cauchy)
 
 
-def shift_of(statement: Statement, noise: Tensor) -> Tensor:
-    """Return zeros whose gradient is that of moving the statement's value by ``noise`` scales.
+def shift_of(seen: Observation, noise: Tensor) -> Tensor:
+    """Return zeros whose gradient is that of moving each element's value by ``noise`` scales.
 
     The scale gets none of it. It would take the added noise for real noise, add more, and never
-    settle; as it is, it follows the residuals of all indices, like a step of EM.
+    come to rest; as it is, it follows the residuals of all indices, like a step of EM.
     """
-    core: Any = core_of(statement.distribution)
+    core = seen.distribution
     fixed = {name: getattr(core, name).detach() for name in core.arg_constraints}
+    moved = seen.value + fixed["scale"] * noise.reshape(seen.value.shape)
     with Unchecked():
         steady = type(core)(**fixed | {"loc": core.loc})
-    events = len(statement.distribution.event_shape)
-    still = statement._replace(distribution=Independent(steady, events))
-    moved = still._replace(value=still.value + fixed["scale"] * noise.reshape(still.value.shape))
-    change = moved.log_prob() - still.log_prob()
+        change = seen.weighted(steady.log_prob(moved) - steady.log_prob(seen.value))
     return change - change.detach()

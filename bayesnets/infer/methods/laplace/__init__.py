@@ -7,7 +7,7 @@ Around the mode θ*, the posterior is taken to be Gaussian, with the precision
 Jₙ is the Jacobian of the likelihood's parameters for row n, Λₙ their Fisher information
 (``fisher``), and P the prior's curvature (``prior``). ``anatomy`` finds the layers through
 ``taps``, and ``plan`` cuts H into ``blocks``; ``curvature`` fills them in one sweep; ``newton``
-polishes the mode; ``evidence`` tunes the prior and the noise, under one ``restraint``; and
+polishes the mode; ``evidence`` tunes the prior and the noise, above a ``prior_floor``; and
 ``method`` puts the steps in order.
 """
 

@@ -9,8 +9,8 @@ from bayesnets.infer.methods.laplace.fisher import Fisher
 from bayesnets.infer.methods.laplace.prior import diagonal_precisions
 from bayesnets.infer.methods.laplace.taps import Call, Layer, Taps
 from bayesnets.model.density import Density
+from bayesnets.model.inputs import Batch
 from bayesnets.model.replay import Replay
-from bayesnets.runtime.data import Batch
 
 
 def run(density: Density, free: dict[str, Tensor], batch: Batch) -> Replay:

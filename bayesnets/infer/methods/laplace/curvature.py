@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bayesnets.compiler.derivatives import plain_kernels
 from bayesnets.errors import DivergenceError
 from bayesnets.infer.methods.laplace.anatomy import Anatomy, leaves, matrix_of, run, sites_of
 from bayesnets.infer.methods.laplace.blocks import Dense, Diagonal, Kronecker, LowRank, Spectrum
@@ -15,11 +14,11 @@ from bayesnets.infer.methods.laplace.plan import Plan
 from bayesnets.infer.methods.laplace.prior import curvature_of, positive_part
 from bayesnets.infer.methods.laplace.taps import Call, Taps
 from bayesnets.infer.problem import Problem
-from bayesnets.model.inputs import Inputs, apply
+from bayesnets.model.inputs import Batch, Inputs, apply
 from bayesnets.model.replay import Replay
 from bayesnets.predictive.families import describe
-from bayesnets.runtime.data import Batch
 from bayesnets.runtime.loop import progress_bar
+from bayesnets.runtime.seeds import Seed
 
 _ACTIVATIONS, _GRADIENTS = 2**22, 2**23  # numbers held at once
 
@@ -43,7 +42,7 @@ def batches(problem: Problem, rows: int, label: str) -> Iterator[Batch]:
     data = problem.data
     with progress_bar(label, len(data), problem.runner.shows_progress) as bar:
         for batch in (
-            data.sweep(rows) if problem.model.structure.is_additive else [data.everything()]
+            data.sweep(rows) if problem.model.shortcuts.minibatches else [data.everything()]
         ):
             yield batch
             bar.update(len(batch.y))
@@ -86,8 +85,8 @@ class Sweep:
         coupled = self._index(self._anatomy.coupled)
         rest = theta.new_zeros(len(coupled), len(coupled), dtype=torch.float64)
         totals = theta.new_zeros(3, dtype=torch.float64)
-        for batch in batches(problem, self._rows_at_once(), "curvature"):
-            totals += self._add(batch)
+        for number, batch in enumerate(batches(problem, self._rows_at_once(), "curvature")):
+            totals += self._add(batch, problem.seed / "probes" / number)
             if density.model.structure.row_factors and len(coupled):
                 rest += curvature_of(self._row_factors(batch), theta, coupled)
         if len(coupled):
@@ -112,7 +111,7 @@ class Sweep:
         rows = self._density.model.rows_per_pass(_ACTIVATIONS // (probes if size else 1))
         return max(1, min(rows, _GRADIENTS // (max(probes, 32) * columns + probes * size)))
 
-    def _add(self, batch: Batch) -> Tensor:
+    def _add(self, batch: Batch, seed: Seed) -> Tensor:
         """Add a batch to every block, and return its log-likelihood, targets and misfit."""
         names = {id(leaf): name for name, leaf in self._free.items()}
         tapped: list[tuple[Kronecker, Call, Tensor]] = []
@@ -137,7 +136,8 @@ class Sweep:
                 "The log-likelihood is not finite at the mode. Lower lr, and standardise x and y."
             )
         if fisher.varying:
-            probes = fisher.probes(self._probes)
+            with seed.as_default(batch.y.device):
+                probes = fisher.probes(self._probes)
             if tapped:
                 _add_to_layers(tapped, fisher, probes)
             for gradients in self._row_gradients(batch, probes) if self._blocks else ():
@@ -149,7 +149,7 @@ class Sweep:
         """Yield Jᵀ v for every row and probe, in pieces of shape ``(count, size of site)``."""
         values = self._density.split(self._theta)
         wanted = {name: values[name] for name in self._by_row}
-        model, is_row_wise = self._density.model, self._density.model.structure.is_row_wise
+        model, is_row_wise = self._density.model, self._density.model.shortcuts.chunks
 
         def likelihood(free: dict[str, Tensor], x: Inputs) -> Parameters:
             replay = model.run(self._density.constants, x, free=self._density.held | values | free)
@@ -163,7 +163,7 @@ class Sweep:
 
         if self._vectorises and is_row_wise:
             try:
-                with plain_kernels(model.networks), torch.no_grad():
+                with model.with_every_derivative(), torch.no_grad():
                     found = torch.vmap(one_row, (0, 1))(batch.x, probes)
                 yield {name: g.reshape(-1, wanted[name].numel()) for name, g in found.items()}
                 return
@@ -181,9 +181,8 @@ class Sweep:
 
     def _row_factors(self, batch: Batch) -> Callable[[Tensor], Tensor | float]:
         def total(theta: Tensor) -> Tensor | float:
-            factors = self._density.replay(theta, batch).factors
-            axes = self._density.model.structure.row_factors.items()
-            return sum(batch.weight @ factors[n].by_row(len(batch.y), axis) for n, axis in axes)
+            factors = self._density.replay(theta, batch).observation.factors
+            return 0.0 if factors is None else batch.weight @ factors
 
         return total
 

@@ -123,7 +123,7 @@ class Evidence:
     def _noise_prior(self, log_t: Tensor) -> Tensor:
         assert self.noise is not None
         density, (name, step, _) = self.anatomy.density, self.noise
-        prior = density.model.structure.fixed_priors.get(name)
+        prior = density.model.shortcuts.fixed_priors.get(name)
         if prior is None:
             return 0 * log_t
         free = density.split(self.theta)[name].double() + step * log_t

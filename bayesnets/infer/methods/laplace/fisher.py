@@ -9,9 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
 from torch import Tensor
-from torch.distributions import Independent
 
 from bayesnets.model.layers import Unchecked
 from bayesnets.model.replay import Replay
@@ -44,11 +42,10 @@ class Fisher:
     """
 
     def __init__(self, replay: Replay, row_weight: Tensor) -> None:
-        statement = replay.observation
-        self.family, self.parameters = families.describe(statement.distribution, replay.rows)
+        seen = replay.observation
+        self.family, self.parameters = families.describe(seen.distribution, replay.rows)
         self.varying = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        counts = statement.weighted(row_weight.new_ones(statement.distribution.batch_shape))
-        counts = _by_element(statement.distribution, counts.detach())
+        counts = seen.weighted(row_weight.new_ones(seen.distribution.batch_shape)).detach()
         self.weight = row_weight[:, None] * counts.reshape(replay.rows, -1)
         self._widths = [p.numel() // self.weight.numel() for p in self.varying.values()]
         self.columns = self.weight.shape[1] * sum(self._widths)
@@ -110,15 +107,3 @@ class Fisher:
             )
         joined = torch.cat([s.reshape(count, *self.weight.shape, -1) for s in scores], -1)
         return joined.nan_to_num(0.0, 0.0, 0.0)  # a target may round to the edge of its range
-
-
-def _by_element(distribution: Any, counts: Tensor) -> Tensor:
-    """Carry counts from a distribution's batch shape to that of its core, through any masks."""
-    if isinstance(distribution, MaskedDistribution):
-        counts = counts * distribution._mask
-    elif isinstance(distribution, Independent):
-        events = distribution.event_shape[: distribution.reinterpreted_batch_ndims]
-        counts = counts.reshape(*counts.shape, *(1,) * len(events)).expand(*counts.shape, *events)
-    elif not isinstance(distribution, ExpandedDistribution):
-        return counts
-    return _by_element(distribution.base_dist, counts)

@@ -2,26 +2,29 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bayesnets.errors import ConvergenceWarning
-from bayesnets.infer import collect
+from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.method import Method
 from bayesnets.infer.methods.laplace.anatomy import Anatomy
 from bayesnets.infer.methods.laplace.curvature import Curvature, Sweep
 from bayesnets.infer.methods.laplace.evidence import Evidence, Noise, find_noise
 from bayesnets.infer.methods.laplace.newton import polish
 from bayesnets.infer.methods.laplace.plan import Plan, choose_sites, make_plan
-from bayesnets.infer.methods.laplace.prior_floor import restrained
-from bayesnets.infer.optimiser import Trained, minimise, negative_log_joint, settle
+from bayesnets.infer.methods.laplace.prior_floor import floored
+from bayesnets.infer.optimiser import Objective, Trained, Training, fit_likelihood, minimise
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
+from bayesnets.model.shortcuts import agree
 from bayesnets.nn.priors import NormalPrior
 from bayesnets.options import check_choice
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.prediction import Predictor
 from bayesnets.predictive.families import ClassFamily
 
 _PROBES, _MOST_EXACT = 16, 32  # backward passes for each batch
@@ -95,7 +98,8 @@ class Laplace(Method):
             object.__setattr__(self, "weights", names)
 
     @torch.enable_grad()
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         problem.require_latents(self.name)
         if not problem.model.structure.is_repeatable:
             raise ValueError(
@@ -109,7 +113,7 @@ class Laplace(Method):
         plan, noise, probes = self._plan(problem, anatomy, tunes_prior)
 
         (mode,), history = self._find_mode(problem, start)
-        frozen = collect.frozen_at(problem, problem.density, mode)
+        frozen = batch_norm.frozen_at(problem, problem.density, mode)
         density = frozen.holding(frozen.sites.keys() - anatomy.free.keys(), mode)
         theta = density.flatten(frozen.split(mode))
         anatomy = Anatomy(density, theta, anatomy.batch)
@@ -118,7 +122,7 @@ class Laplace(Method):
             return Sweep(anatomy, plan, theta, probes)(problem, factors_are_data=tunes_prior)
 
         curvature = measure(theta)
-        if density.size <= _MOST_POLISHED and self.steps != 0 and not problem.trained:
+        if density.size <= _MOST_POLISHED and self.steps != 0 and not problem.start.is_trained:
             theta, curvature = polish(problem, density, theta, curvature, measure)
         evidence = Evidence(anatomy, theta, curvature, noise)
         factors = evidence.maximise(tunes_prior)
@@ -126,28 +130,27 @@ class Laplace(Method):
         left_out = {*plan.apart, *filter(problem.model.has_moving_support, density.sites)}
         expanded = [name for name in density.sites if name not in left_out]
 
-        def build(factors: Tensor, draws: int) -> Posterior:
+        def build(factors: Tensor, draws: int) -> FitResult:
             gaussians = [evidence.gaussian(factors)]
-            posterior = collect.from_gaussians(problem, density, gaussians, draws, history)
-            posterior._linearised_at = {name: posterior._centre[name] for name in expanded}
-            return posterior
+            result = collect.from_gaussians(problem, density, gaussians, draws, history)
+            return replace(result, linearised_at={name: result.centre[name] for name in expanded})
 
         if tunes_prior and self.tune is None and isinstance(anatomy.fisher.family, ClassFamily):
-            factors = restrained(problem, factors, build)
-        posterior = build(factors, self.draws or 2 * min(max(2**19 // density.size, 50), 500))
-        if not self.linearised:
-            posterior._linearised_at = {}
-        posterior.info = {
+            factors = floored(problem, factors, build)
+        result = build(factors, self.draws or 2 * min(max(2**19 // density.size, 50), 500))
+        if not self.linearised or (anatomy.has_factors and _is_linear(problem, result)):
+            result = replace(result, linearised_at={})
+        info = {
             "log_evidence": float(evidence(factors)),
             "structure": plan.structure,
             "prior_precision_factor": float(factors[0].exp()),
         }
-        return posterior
+        return replace(result, info=info)
 
     def _anatomy(self, problem: Problem, start: Tensor) -> Anatomy:
         """Choose the uncertain sites, and examine the density over them."""
         rows, whole = problem.some_rows, problem.density.with_stored_statistics()
-        rows = rows.take(slice(2)) if problem.model.structure.is_additive else rows
+        rows = rows.take(slice(2)) if problem.model.shortcuts.minibatches else rows
         density = whole.holding_points(start)
         anatomy = Anatomy(density, start[: density.size], rows)
         chosen = choose_sites(anatomy, self.weights, self.structure)
@@ -166,7 +169,7 @@ class Laplace(Method):
     def _tunes_prior(self, problem: Problem, anatomy: Anatomy) -> bool:
         density = anatomy.density
         if self.tune is None:
-            stated = getattr(problem.function, "_priors", {})
+            stated = getattr(problem.function, "priors", {})
             weights = density.names(lambda site: site.is_weight)
             return bool(weights) and all(stated.get(name) == NormalPrior() for name in weights)
         if self.tune and (not (tuned := _weights(density)) or set(tuned) - density.gaussian):
@@ -200,14 +203,21 @@ class Laplace(Method):
     def _find_mode(self, problem: Problem, start: Tensor) -> Trained:
         """Find the mode in unconstrained space, where the Gaussian lives."""
         density = problem.density
-        if problem.trained:
-            settled = settle(problem, density, start, jacobian=True)
+        if problem.start.is_trained:
+            fitted = fit_likelihood(problem, density, start, jacobian=True)
             if not self.steps:
-                return settled
-            start = settled.thetas[0]
-        loss = negative_log_joint(density, jacobian=True)
-        options: dict = {"steps": self.steps, "batch_size": self.batch_size, "lr": self.lr}
-        return minimise(problem, density, [start], loss, label=self.name, **options)
+                return fitted
+            start = fitted.thetas[0]
+        return minimise(problem, Objective.mode(density, jacobian=True), [start], Training.of(self))
+
+
+def _is_linear(problem: Problem, result: FitResult) -> bool:
+    """Tell whether expanding the model changes no prediction. Its factors can then stay exact."""
+    numbers, x, means = range(min(8, result.draws.count)), problem.some_rows.x, []
+    for form in (result, replace(result, linearised_at={})):
+        family, outputs = Predictor(problem.model, form)(numbers, x)
+        means.append(torch.from_numpy(np.stack(family.moments(outputs["parameters"]))).float())
+    return agree(*means)
 
 
 def _weights(density: Density) -> list[str]:

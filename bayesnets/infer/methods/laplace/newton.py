@@ -10,7 +10,7 @@ from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.infer.methods.laplace.curvature import Curvature, batches
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
-from bayesnets.runtime.data import Batch
+from bayesnets.model.inputs import Batch
 
 _MOST_STEPS = 8
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bayesnets.model.density import Density
-from bayesnets.model.distributions import core_of, is_unconstrained
+from bayesnets.model.sites import core_of, is_unconstrained
 
 
 def diagonal_precisions(density: Density) -> dict[str, Tensor]:
@@ -17,7 +17,7 @@ def diagonal_precisions(density: Density) -> dict[str, Tensor]:
     curvature will not do: Laplace's is zero, and Student's is negative in the tails.
     """
     precisions = {}
-    for name, prior in density.model.structure.fixed_priors.items():
+    for name, prior in density.model.shortcuts.fixed_priors.items():
         core = core_of(prior)
         if name not in density.sites or core.event_shape or not is_unconstrained(core.support):
             continue

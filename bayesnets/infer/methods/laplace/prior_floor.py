@@ -15,7 +15,9 @@ from torch import Tensor
 
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer.problem import Problem
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.prediction import Predictor
+from bayesnets.predictive.families import ClassFamily
 
 _DRAWS, _ROUNDS = 16, 4
 # Of the probability that the network gives to its own first class. Keeping less leaves a good
@@ -23,9 +25,7 @@ _DRAWS, _ROUNDS = 16, 4
 _LEAST_KEPT = 0.9
 
 
-def restrained(
-    problem: Problem, factors: Tensor, build: Callable[[Tensor, int], Posterior]
-) -> Tensor:
+def floored(problem: Problem, factors: Tensor, build: Callable[[Tensor, int], FitResult]) -> Tensor:
     """Raise the prior's precision until predictions on training rows resemble the network's."""
     found, is_washed_out = factors.clone(), False
     for _ in range(_ROUNDS):
@@ -45,9 +45,10 @@ def restrained(
     return found
 
 
-def _shrinkage(problem: Problem, posterior: Posterior) -> Callable[[float], float]:
+def _shrinkage(problem: Problem, result: FitResult) -> Callable[[float], float]:
     """Return a function from the first class's share to keep, to the logits' spread to allow."""
-    family, outputs = posterior._evaluate(problem.model, problem.some_rows.x, range(_DRAWS))
+    family, outputs = Predictor(problem.model, result)(range(_DRAWS), problem.some_rows.x)
+    assert isinstance(family, ClassFamily)
     logits = np.maximum(outputs["parameters"]["logits"], -1e30, dtype=float)
     centre = logits.mean(0, keepdims=True)  # the network's own, as draws are mirrored
     own = family.probs({"logits": centre})

@@ -21,12 +21,12 @@ from bayesnets.infer import collect
 from bayesnets.infer.method import Method
 from bayesnets.infer.methods.svi.guides import GUIDES, GaussianGuide
 from bayesnets.infer.methods.svi.pyro_guide import fit_pyro_guide
-from bayesnets.infer.optimiser import Loss, minimise
+from bayesnets.infer.optimiser import Loss, Objective, Training, minimise
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
-from bayesnets.model.distributions import core_of
+from bayesnets.model.sites import acts_as, core_of
 from bayesnets.options import check_choice, check_count, check_positive
-from bayesnets.posterior.posterior import Posterior
+from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.feed import Tick
 
 
@@ -73,37 +73,30 @@ class SVI(Method):
         if not callable(self.guide):
             check_choice(self.guide, "guide", GUIDES)
 
-    def _fit(self, problem: Problem) -> Posterior:
+    def __call__(self, problem: Problem) -> FitResult:
+        """Run the method."""
         problem.require_latents(self.name)
-        options: dict[str, Any] = {
-            "steps": self.steps,
-            "batch_size": self.batch_size,
-            "lr": self.lr,
-        }
-        options |= {"label": self.name, "usual_steps": 5000, "averaged": True}
+        training = Training.of(self, usual_steps=5000)
         if callable(self.guide):
-            return fit_pyro_guide(problem, self.guide, self.particles or 1, self.draws, options)
+            with (problem.seed / "method").as_default(problem.model.device):  # for its draws
+                return fit_pyro_guide(
+                    problem, self.guide, self.particles or 1, self.draws, training
+                )
 
         density, (theta,) = problem.density, problem.starts(1)
         guide = GUIDES[self.guide](density.latent_size, self.rank)
         shape = guide.start(self.init_scale, problem.seed / "guide", theta)
-        earlier = problem.previous._state.get(self.guide) if problem.previous else None
-        if earlier is not None and earlier.shape == shape.shape:
-            shape = earlier.to(shape)
+        shape = problem.start.recall(self.guide, shape)
         particles = self.particles or (1 if self.guide == "mean-field" else 2)
-        (found,), history = minimise(
-            problem,
-            density,
-            [torch.cat([theta, shape])],
-            negative_elbo(density, guide, particles),
-            noise=guide.noise_size * math.ceil(particles / 2),
-            **options,
-        )
+        loss = negative_elbo(density, guide, particles)
+        noise = guide.noise_size * math.ceil(particles / 2)
+        objective = Objective(density, loss, noise, is_noisy=True)
+        (found,), history = minimise(problem, objective, [torch.cat([theta, shape])], training)
         theta, shape = found.split([density.size, len(shape)])
         gaussian = guide.gaussian(theta[: density.latent_size], shape)
         latent = density.holding_points(theta)
         return collect.from_gaussians(
-            problem, latent, [gaussian], self.draws, history, _state={self.guide: shape}
+            problem, latent, [gaussian], self.draws, history, state={self.guide: shape}
         )
 
 
@@ -115,7 +108,7 @@ def negative_elbo(density: Density, guide: GaussianGuide, particles: int) -> Los
     def widened(latent: Tensor) -> Tensor:
         return torch.nn.functional.pad(latent, (0, points)) if points else latent
 
-    def loss(vector: Tensor, tick: Tick, own: Any) -> Tensor:
+    def loss(vector: Tensor, tick: Tick, member: Any) -> Tensor:
         mean, shape = vector.split([density.size, len(vector) - density.size])
         spread = guide.spread(shape, tick.noise.reshape(-1, guide.noise_size))
         variance = widened(spread.variance)
@@ -138,9 +131,9 @@ def negative_elbo(density: Density, guide: GaussianGuide, particles: int) -> Los
 
 def _priors_with_closed_form(density: Density) -> dict[str, Distribution]:
     """Find the other fixed priors whose unconstrained form has a known KL from a Normal."""
-    priors = {name: core_of(prior) for name, prior in density.model.structure.fixed_priors.items()}
+    priors = {name: core_of(prior) for name, prior in density.model.shortcuts.fixed_priors.items()}
     return {
         name: prior.base_dist if isinstance(prior, LogNormal) else prior
         for name, prior in priors.items()
-        if isinstance(prior, Laplace | LogNormal)
+        if acts_as(prior, Laplace, LogNormal)
     }

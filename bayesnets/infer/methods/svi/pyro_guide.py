@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,70 +13,73 @@ from torch.distributions import transform_to
 from torch.overrides import TorchFunctionMode
 
 from bayesnets.infer import collect
-from bayesnets.infer.optimiser import default_lr, minimise
+from bayesnets.infer.optimiser import Objective, Training, default_lr, minimise
 from bayesnets.infer.problem import Problem
-from bayesnets.model.discovery import Survey
-from bayesnets.model.layout import Layout
+from bayesnets.infer.start import flattened, initial
+from bayesnets.model.discovery import Discovery
+from bayesnets.model.inputs import Batch
+from bayesnets.model.layers import Layers
 from bayesnets.model.program import Program
 from bayesnets.model.replay import Message, Replay
-from bayesnets.posterior.posterior import Posterior
-from bayesnets.runtime.data import Batch
+from bayesnets.model.sites import Layout
+from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.feed import Tick
 
 
 def fit_pyro_guide(
-    problem: Problem, guide: Callable, particles: int, draws: int, options: dict[str, Any]
-) -> Posterior:
+    problem: Problem, guide: Callable, particles: int, draws: int, training: Training
+) -> FitResult:
     """Maximise the ELBO over the guide's and the model's parameters, and draw from the guide."""
     model, density, rows = problem.model, problem.density, problem.some_rows
     # An autoguide builds its parameters at its first call, so that call is made on a copy.
     guide = _copy_of(guide, problem.function)
-    with model.networks.borrowed():
+    with model.modules.borrowed():
         guide(rows.x, rows.y)
-    survey = _GuideSurvey(len(rows.y), len(rows.y), model.dtype)
-    with _SuppliedNoise(None) as counter:
-        program = Program(guide, survey, model.device, rows.x, rows.y)
+        with _SuppliedNoise(None) as counter:
+            first = _GuideDiscovery(guide, rows.x, rows.y, model.dtype, model.device, validate=True)
+    program = Program(first)
     latents = density.names(lambda site: site.is_latent)
-    if missing := [name for name in latents if name not in survey.latents]:
+    if missing := [name for name in latents if name not in first.latents]:
         raise ValueError(f"The guide does not sample the model's latent sites {missing}.")
     points = {name: site for name, site in model.sites.items() if not site.is_latent}
     layout = Layout((points | program.sites).values(), model.dtype, model.device)
 
-    def sample(vector: Tensor, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+    def sample(vector: Tensor, batch: Batch) -> tuple[dict[str, Tensor], Any]:
         """Return values of all the model's sites, and their log density under the guide."""
         values = {
             n: transform_to(layout.sites[n].support)(v) for n, v in layout.split(vector).items()
         }
-        replay = _GuideReplay(values, {}, None, len(batch.y), model.dtype)
-        program.call(replay, program.constants | values, batch.x, batch.y)
+        replay = _GuideReplay(program.constants | values, {}, len(batch.y), model.dtype)
+        program.call(replay, Layers({}), batch.x, batch.y)
         drawn = {name: replay.latents[name].value for name in latents}
-        return {name: values[name] for name in points} | drawn, replay.log_density
+        log_q = sum(statement.log_prob().sum() for statement in replay.latents.values())
+        return {name: values[name] for name in points} | drawn, log_q
 
-    def loss(vector: Tensor, tick: Tick, own: Any) -> Tensor:
+    def loss(vector: Tensor, tick: Tick, member: Any) -> Tensor:
         total = vector.new_zeros(())
         for noise in tick.noise.reshape(particles, counter.used):
             with _SuppliedNoise(noise):
                 values, log_q = sample(vector, tick.batch)
-            replay = model.run(values, tick.batch.x, tick.batch.y, adapting=density.adapting)
+            layers = Layers(model.constants, density.adapting)
+            replay = model.run(values, tick.batch.x, tick.batch.y, layers=layers)
             log_prior = density.other_log_prior(replay) + sum(
                 replay.latents[name].log_prob().sum() for name in sorted(density.gaussian)
             )
             total = total + log_q - log_prior - density.log_likelihood(replay, tick.batch)
         return total / particles
 
-    start = layout.start(problem.seed / "guide")
-    earlier = problem.previous._state.get("pyro guide") if problem.previous else None
-    start = earlier.to(start) if earlier is not None and earlier.shape == start.shape else start
+    start = problem.start.recall("pyro guide", initial(layout, problem.seed / "guide"))
+    objective = Objective(density, loss, particles * counter.used, is_noisy=True)
     # A step size of its own: minimise's default assumes that the vector begins with theta.
-    options = options | {"lr": options["lr"] or default_lr(problem)}
-    (vector,), history = minimise(
-        problem, density, [start], loss, noise=particles * counter.used, **options
-    )
+    training = replace(training, lr=training.lr or default_lr(problem))
+    (vector,), history = minimise(problem, objective, [start], training)
     with torch.no_grad():
-        thetas = torch.stack([problem.flatten(sample(vector, rows)[0]) for _ in range(draws)])
+        values = (sample(vector, rows)[0] for _ in range(draws))
+        others = initial(density, problem.seed / "start" / 0)
+        thetas = torch.stack([flattened(density, draw, rows, others) for draw in values])
     latent = density.holding_points(thetas[0])
     state = {"pyro guide": vector}
-    return collect.from_vectors(problem, latent, thetas[:, : latent.size], history, _state=state)
+    return collect.from_vectors(problem, latent, thetas[:, : latent.size], history, state=state)
 
 
 def _copy_of(guide: Callable, model: Callable) -> Callable:
@@ -91,9 +95,7 @@ def _copy_of(guide: Callable, model: Callable) -> Callable:
 
 
 class _GuideReplay(Replay):
-    """A replay that draws each site, and adds up their log density."""
-
-    log_density: Any = 0.0
+    """A replay that draws each site."""
 
     def _latent(self, msg: Message) -> Tensor:
         if not msg["fn"].has_rsample:
@@ -101,15 +103,11 @@ class _GuideReplay(Replay):
                 f"The guide's site {msg['name']!r} has no reparameterised sampler, so gradients "
                 "cannot pass through it. Choose a distribution with rsample."
             )
-        value = msg["fn"].rsample()
-        self.log_density = (
-            self.log_density + self._statement(msg, msg["fn"], value).log_prob().sum()
-        )
-        return value
+        return msg["fn"].rsample()
 
 
-class _GuideSurvey(Survey):
-    """A survey in which only parameters are unknowns."""
+class _GuideDiscovery(Discovery):
+    """A first run in which only parameters are unknowns."""
 
     def _latent(self, msg: Message) -> Tensor:
         return msg["fn"].rsample() if msg["fn"].has_rsample else msg["fn"].sample()

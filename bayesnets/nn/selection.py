@@ -1,0 +1,68 @@
+"""Pick out part of a network: weights by name, and the last layer, as declared or as called."""
+
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+
+def select_weights(names: Sequence[str], patterns: str | Sequence[str]) -> list[str]:
+    """Return the names that any of the patterns picks out."""
+    found = [
+        matching(one, names) for one in ([patterns] if isinstance(patterns, str) else patterns)
+    ]
+    return [name for name in names if any(name in matches for matches in found)]
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """Return the names that are the pattern's, or those of a layer that it names."""
+    matches = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+    if not matches:
+        raise ValueError(f"{pattern!r} matches none of the trainable weights {list(names)}.")
+    return matches
+
+
+def last_declared(net: nn.Module) -> list[str]:
+    """Return the trainable weights of the last layer with a matrix that is not an embedding."""
+    trainable = {name: value for name, value in net.named_parameters() if value.requires_grad}
+    embeddings = [f"{n}.weight" for n, m in net.named_modules() if isinstance(m, nn.Embedding)]
+    matrices = [n for n, value in trainable.items() if value.ndim > 1 and n not in embeddings]
+    return same_layer((matrices or [*trainable] or [""])[-1], trainable)
+
+
+def same_layer(name: str, names: Iterable[str]) -> list[str]:
+    """Return the names of the weights that share a layer with this one."""
+    return [other for other in names if other.rpartition(".")[0] == name.rpartition(".")[0]]
+
+
+class LastLinear(TorchFunctionMode):
+    """Notes the input of the last linear layer to run, without a hook on the user's module."""
+
+    features: Tensor | None = None
+    width = 0
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is F.linear:
+            self.features = args[0] if args else (kwargs or {})["input"]
+            self.width = result.shape[-1]
+        return result
+
+    def features_for(self, output: Tensor) -> Tensor:
+        """Return features for each row, or for each position if the output has positions too."""
+        if self.features is None or self.features.ndim < 2 or len(self.features) != len(output):
+            raise ValueError(
+                "An epinet reads the input of the network's last linear layer, which must have "
+                "rows first, and this network has no such layer. End it with nn.Linear, or use "
+                "method='hypermodel'."
+            )
+        features, positions = self.features, self.features.shape[:-1]
+        is_squeezed = self.width == 1 and output.shape == positions
+        if features.ndim == 2 or is_squeezed or output.shape == (*positions, self.width):
+            return features
+        return features.flatten(1, -2).mean(1)

@@ -1,0 +1,135 @@
+"""A result joined to its model, which is inspected at the first use and kept for later ones."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, singledispatch
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from bayesnets.model.bound import BoundModel
+from bayesnets.model.inputs import Inputs, count_rows
+from bayesnets.options import check_choice
+from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.prediction import Predictor
+
+if TYPE_CHECKING:  # it brings xarray, which a fit need not wait for
+    from bayesnets.predictive.predictive import Predictive
+
+_ENOUGH_ROWS = 32  # for adopted draws, whose first rows may be too few to compare shortcuts on
+
+
+@singledispatch
+def extend(model: Callable, kind: str, **options: Any) -> Callable:
+    """Return the model with what a method adds to it. ``bayesnets.nn`` registers ``BNN``."""
+    raise ValueError(
+        f"A {kind} is added to a network's output, so the model must be a bn.BNN. "
+        "A hand-written model does not say which of its values is that output."
+    )
+
+
+def extended(model: Callable, extension: Mapping[str, Any] | None) -> Callable:
+    """Return the function that a method fits: the user's model, or an extension of it."""
+    return model if extension is None else extend(model, **extension)
+
+
+class Binding:
+    """All that a posterior learns by being used. None of it changes an answer.
+
+    Attributes
+    ----------
+    schema, device
+        How the model reads its input, and where it runs; None until that is known.
+    """
+
+    def __init__(self, function: Callable, result: FitResult, model: BoundModel | None) -> None:
+        self.function, self.result, self._model = function, result, model
+        self.schema, self.device = result.schema, None if model is None else model.device
+        self._programs: dict = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None, "_programs": {}}
+
+    def model_for(self, x: Any) -> BoundModel:
+        """Return the inspected model, after checking that the draws are its own."""
+        model, result = self._model, self.result
+        if model and result.method == "adopted" and model.rows_checked < _ENOUGH_ROWS:
+            model = model if count_rows(model.convert(x)) <= model.rows_checked else None
+        if model is None:
+            function = extended(self.function, result.extension)
+            model = BoundModel(function, x, device=self.device, schema=self.schema)
+            if not result.info.get("row_wise", True):  # which a few new rows might not reveal
+                dropped: dict[str, Any] = {
+                    "chunks": False,
+                    "minibatches": False,
+                    "mixes_rows": True,
+                }
+                model.shortcuts = replace(model.shortcuts, **dropped)
+            _check_shapes(model, result)
+            self._model, self.schema = model, model.schema
+        return model
+
+    def predict(
+        self,
+        model: BoundModel,
+        x: Inputs,
+        draws: int | None = None,
+        sites: Sequence[str] = (),
+        engine: str = "eager",
+    ) -> "Predictive":
+        """Return the predictive of converted rows; ``Posterior.predict`` explains the options."""
+        from bayesnets.predictive.predictive import Predictive
+        from bayesnets.predictive.terms import Rescoring
+
+        check_choice(engine, "engine", ("eager", "compiled"))
+        numbers, chains = self._chosen(draws)
+        sites = [sites] if isinstance(sites, str) else sites
+        programs = self._programs if engine == "compiled" else None
+        family, outputs = Predictor(model, self.result, sites, programs)(numbers, x)
+        rescoring = None
+        if model.terms_read_y:
+            inputs = x if isinstance(x, dict) else {"": x}
+            arrays = {name: part.cpu().numpy().copy() for name, part in inputs.items()}
+            rescoring = Rescoring(arrays, partial(self._terms, numbers))
+        return Predictive(family, chains=chains, rescoring=rescoring, **outputs)
+
+    def _chosen(self, draws: int | None) -> tuple[Sequence[int], int]:
+        """Return the numbers of that many draws, and how many chains they pool."""
+        result, total = self.result, self.result.draws.count
+        if draws is None or draws == total:
+            return range(total), result.chains
+        if not isinstance(draws, int | np.integer) or not 1 <= draws <= total:
+            raise ValueError(f"draws must be from 1 to the posterior's {total}, not {draws!r}.")
+        # Draws from a mixture take turns already, so a stride could skip components.
+        is_chain = bool(result.stats) or result.method == "adopted"
+        numbers = [n * total // draws for n in range(draws)] if is_chain else range(draws)
+        return numbers, 1 if draws % result.chains else result.chains
+
+    def _terms(self, numbers: Sequence[int], inputs: dict[str, Any], y: np.ndarray) -> dict:
+        """Return the masks, scales and factors of these rows, given their targets."""
+        model = self.model_for(x := inputs.get("", inputs))
+        like, targets = model.target, torch.tensor(y, device=model.device)
+        if {targets.shape[1:], like.shape[1:]} == {(), (1,)}:
+            targets = targets.reshape(len(targets), *like.shape[1:])
+        is_whole = not like.is_floating_point() and bool((targets % 1 == 0).all())
+        targets = targets.to(like.dtype if is_whole else model.dtype)
+        return Predictor(model, self.result)(numbers, model.convert(x), targets)[1]["terms"]
+
+
+def _check_shapes(model: BoundModel, result: FitResult) -> None:
+    known = {n: tuple(v.shape) for n, v in (result.points | result.constants).items()}
+    known |= result.draws.shapes
+    wrong = {
+        name: tuple(site.shape)
+        for name, site in model.sites.items()
+        if name not in known or not site.takes(known[name])
+    }
+    if result.constants:
+        wrong |= {n: tuple(v.shape) for n, v in model.constants.items() if known.get(n) != v.shape}
+    if wrong:
+        found = {name: known.get(name, "missing") for name in wrong}
+        raise ValueError(
+            f"These draws are for another model. This one needs the shapes {wrong}, and the "
+            f"posterior has {found}."
+        )
