@@ -1,4 +1,4 @@
-"""Take charge of the layers that behave differently in training: dropout and batch norm.
+"""Take charge of the layers that behave differently in training: dropout and the running norms.
 
 They are caught as function calls, so a module, ``F.dropout`` and a hand-written Pyro model are all
 treated alike, and no flag on the user's network has to be trusted.
@@ -6,6 +6,7 @@ treated alike, and no flag on the user's network has to be trusted.
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,28 +14,34 @@ import torch.nn.functional as F
 from pyro.poutine import util as handlers
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
+from torch.nn.modules.batchnorm import _NormBase
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, redispatch_function
+from torch.utils._pytree import tree_map
 
+from bayesnets.model import dropouts
 from bayesnets.process import LOCK
 
-# How many trailing axes share one coin toss. Alpha dropout is listed so that it is switched off.
-_SHARED_AXES: dict[Callable, int | None] = {
-    F.dropout: 0,
-    torch.dropout: 0,
-    F.dropout1d: 1,
-    F.dropout2d: 2,
-    F.dropout3d: 3,
-    F.alpha_dropout: None,
-    F.feature_alpha_dropout: None,
+# A constant under this name plus a module's path puts the module in training mode. One under the
+# name alone says that masks are numbered over every form of dropout, and obey its training flag.
+TRAINING = "training."
+
+_CAUGHT = {
+    *(torch._is_all_true, F.batch_norm, F.instance_norm, F.embedding, F.embedding_bag),
+    *dropouts.USUAL_FORMS,
+}
+_CAUGHT_IN_TRAINING = {
+    *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
+    *(*_CAUGHT, *dropouts.ALL_FORMS, *dropouts.RECURRENT),
 }
 
 
 class DropoutCall(NamedTuple):
-    """One use of dropout: its rate, and the shape of its coin tosses (empty for alpha dropout)."""
+    """One use of dropout: its rate, the shape of its coin tosses, its kind, and its flag."""
 
     rate: float
     shape: tuple[int, ...]
+    is_alpha: bool
+    is_on: bool
 
 
 def mask_name(call: int) -> str:
@@ -43,11 +50,11 @@ def mask_name(call: int) -> str:
 
 
 def running_statistics(modules: nn.Module) -> list[tuple[str, str]]:
-    """Return the names of the mean and variance of each batch norm that is not frozen."""
+    """Return the names of the mean and variance of each unfrozen batch or instance norm."""
     return [
         (f"{name}.running_mean", f"{name}.running_var")
         for name, layer in modules.named_modules()
-        if isinstance(layer, _BatchNorm)
+        if isinstance(layer, _NormBase)
         and layer.track_running_stats
         and (layer.weight is None or layer.weight.requires_grad)
     ]
@@ -83,6 +90,8 @@ def validation_set_to(validate: bool) -> Iterator[None]:
 class Layers(TorchFunctionMode):
     """While active, dropout multiplies by a given mask, or else does nothing.
 
+    An embedding's ``max_norm`` shortens the rows that are read, and leaves the weight as it is.
+
     Parameters
     ----------
     values
@@ -94,6 +103,13 @@ class Layers(TorchFunctionMode):
         How far those layers move their running statistics, in place, towards the batch's.
     validate
         Whether distributions may check their arguments; if not, it acts as ``Unchecked`` too.
+
+    Attributes
+    ----------
+    dropouts
+        The uses of dropout so far.
+    training
+        The paths of the modules that the values put in training mode.
     """
 
     def __init__(
@@ -107,32 +123,80 @@ class Layers(TorchFunctionMode):
         self._values, self._momentum, self.validates = values, momentum, validate
         self._adapting = {id(values[name]) for name in adapting}
         self.dropouts: list[DropoutCall] = []
+        self._obeys_flags = TRAINING in values
+        flags = [n for n in values if n.startswith(TRAINING)] if self._obeys_flags else []
+        self.training = [name.removeprefix(TRAINING) for name in flags if name != TRAINING]
+        self._caught = _CAUGHT_IN_TRAINING if self._obeys_flags else _CAUGHT
+        self._overwritten: dict[int, tuple[Tensor, Tensor]] = {}  # held, so that ids stay unique
+        self._heads = 0
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _SHARED_AXES:
-            return self._dropout(_SHARED_AXES[func], *args, **kwargs)
+        if self._overwritten:
+            args, kwargs = tree_map(self._latest, (args, kwargs))
+        if func not in self._caught:
+            return func(*args, **kwargs)
+        if func is torch._is_all_true:
+            return func(*args, **kwargs) if self.validates else True
+        if func in dropouts.ALL_FORMS:
+            return self._dropout(dropouts.ALL_FORMS[func], *args, **kwargs)
         if func is F.batch_norm:
             return self._batch_norm(*args, **kwargs)
-        if func is torch._is_all_true and not self.validates:
-            return True
-        return func(*args, **kwargs)
+        if func is F.instance_norm:
+            return self._instance_norm(*args, **kwargs)
+        if func in (F.embedding, F.embedding_bag):
+            return _embedding(func, *args, **kwargs)
+        drop = partial(self._dropout, dropouts.Form())
+        if func is F.scaled_dot_product_attention:
+            return dropouts.attention(drop, *args, **kwargs)
+        if func is F.multi_head_attention_forward:  # which is Python, and calls the others
+            self._heads = args[4]
+            try:
+                with self:
+                    return redispatch_function(func, types, args, kwargs)
+            finally:
+                self._heads = 0
+        return dropouts.recurrent(drop, func, *args)
 
-    def _dropout(self, shared: int | None, input: Tensor, p: float, *_: Any, **__: Any) -> Tensor:
-        name = mask_name(len(self.dropouts))
-        shape = () if shared is None else (*input.shape[: input.ndim - shared], *(1,) * shared)
-        self.dropouts.append(DropoutCall(p, shape))
+    def _dropout(
+        self,
+        form: dropouts.Form,
+        input: Tensor,
+        p: float,
+        train: bool = True,
+        training: bool = True,
+        inplace: bool = False,
+    ) -> Tensor:
+        if self._heads and input.ndim == 3:  # rows share a draw's mask, and heads must not
+            return self._dropout(form, input.unflatten(0, (-1, self._heads)), p).flatten(0, 1)
+        name, axes = mask_name(len(self.dropouts)), form.coin_axes(input.ndim)
+        is_on = bool(train and training) or not self._obeys_flags
+        shape = (*input.shape[:axes], *(1,) * (input.ndim - axes))
+        self.dropouts.append(DropoutCall(p, shape, form.is_alpha, is_on))
         if name not in self._values:
             return input
-        mask = self._values[name]
-        if any(m not in (1, size) for m, size in zip(mask.shape, input.shape, strict=True)):
-            raise ValueError(
-                f"The mask {name!r} has shape {tuple(mask.shape)}, but is applied to shape "
-                f"{tuple(input.shape)}. Pad sequences and images to the size used at fitting."
-            )
-        return input * mask
+        if form.is_alpha:
+            scale, shift = (_fitted(name, part, input) for part in self._values[name].unbind(-1))
+            output = input * scale + shift
+        else:
+            output = input * _fitted(name, self._values[name], input)
+        if inplace or form.in_place:  # a real write would keep draws from running side by side
+            self._overwritten[id(input)] = input, output
+        return output
+
+    def _latest(self, value: Any) -> Any:
+        while id(value) in self._overwritten:
+            value = self._overwritten[id(value)][1]
+        return value
+
+    def _instance_norm(self, input: Tensor, **options: Any) -> Tensor:
+        if id(options["running_mean"]) in self._adapting:
+            options.update(use_input_stats=True, momentum=self._momentum)
+            if not self._momentum:
+                options.update(running_mean=None, running_var=None)
+        return F.instance_norm(input, **options)
 
     def _batch_norm(self, input: Tensor, mean: Tensor, variance: Tensor, **options: Any) -> Tensor:
         if id(mean) not in self._adapting:
@@ -140,3 +204,36 @@ class Layers(TorchFunctionMode):
         running = (mean, variance) if self._momentum else (None, None)
         options.update(training=True, momentum=self._momentum)
         return F.batch_norm(input, *running, **options)
+
+
+@contextmanager
+def attempt() -> Iterator[None]:
+    """If the block fails, forget its uses of dropout, so that another try meets the same masks."""
+    active = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, Layers)]
+    counts = [len(layers.dropouts) for layers in active]
+    try:
+        yield
+    except Exception:
+        for layers, count in zip(active, counts, strict=True):
+            del layers.dropouts[count:]
+        raise
+
+
+def _fitted(name: str, mask: Tensor, input: Tensor) -> Tensor:
+    """Return a mask in a shape that broadcasts to its input's, from which one row may be gone."""
+    if mask.ndim == input.ndim + 1 and 1 in mask.shape:
+        mask = mask.squeeze(mask.shape.index(1))
+    sizes = zip(mask.shape, input.shape, strict=False)
+    if mask.ndim != input.ndim or any(ours not in (1, theirs) for ours, theirs in sizes):
+        raise ValueError(
+            f"The mask {name!r} has shape {tuple(mask.shape)}, but is applied to shape "
+            f"{tuple(input.shape)}. Pad sequences and images to the size used at fitting."
+        )
+    return mask
+
+
+def _embedding(func: Callable, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    if (most := options["max_norm"]) is not None:
+        lengths = torch.linalg.vector_norm(weight, options["norm_type"], 1, keepdim=True)
+        weight = weight * (most / lengths.clamp(min=most))
+    return func(input, weight, **options | {"max_norm": None, "sparse": False})

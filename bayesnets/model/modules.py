@@ -1,20 +1,33 @@
 """The torch modules that a Pyro function calls, borrowed for a run and handed back unchanged."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import copy
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
 
 import pyro
 import torch
+from pyro.nn import PyroModule
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from bayesnets.model.plain import plain_attributes, plain_calls
 from bayesnets.process import LOCK
 
 
 class Modules(nn.Module):
-    """A Pyro function together with the modules that it calls, wherever it keeps them."""
+    """A Pyro function together with the modules that it calls, wherever it keeps them.
+
+    Attributes
+    ----------
+    writes_arguments, written
+        Whether the function may write into its arguments, and the names of the buffers and weights
+        that it writes into. Each run gets copies of those.
+    """
 
     def __init__(self, function: Callable) -> None:
         super().__init__()
@@ -22,7 +35,9 @@ class Modules(nn.Module):
         self.module = nn.ModuleList()
         owner = getattr(function, "__self__", function)
         if isinstance(owner, nn.Module):
-            self.module.append(owner)
+            self.module.append(_initialised(owner))
+        self.writes_arguments, self.written = False, set[str]()
+        self._is_discovering = False
 
     def forward(self, *args: Any) -> Any:
         """Call the function."""
@@ -45,8 +60,14 @@ class Modules(nn.Module):
     def run(self, tensors: Mapping[str, Tensor], *args: Any) -> Any:
         """Call the function with some parameters and buffers replaced."""
         try:
-            with swapped(self, tensors), self._differentiable():
-                return self.forward(*args)
+            if self.written:
+                tensors = {n: t.clone() if n in self.written else t for n, t in tensors.items()}
+            with swapped(self, tensors), self._differentiable(), plain_calls():
+                if self._is_discovering:
+                    return self._watching(args)
+                if self.writes_arguments:
+                    return self.forward(*copied(args))
+                return self.forward(*(dict(arg) if type(arg) is dict else arg for arg in args))
         except IndexError as error:
             if "out of" not in str(error):  # such as too many indices
                 raise
@@ -54,51 +75,100 @@ class Modules(nn.Module):
                 f"x holds an index that is out of range for the model: {error}"
             ) from error
 
+    def set_training(self, paths: Iterable[str]) -> None:
+        """Put some modules in training mode, until they are handed back. Or call on a replica."""
+        for path in paths:
+            vars(self.get_submodule(path))["training"] = True
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Take this thread's turn: modules in evaluation mode, beside an empty parameter store."""
-        with LOCK, pyro.get_param_store().scope():
-            training = [module for module in self.modules() if module.training]
-            try:
-                for module in training:
-                    vars(module)["training"] = False
-                yield
-            finally:
-                for module in training:
-                    vars(module)["training"] = True
+        with LOCK, pyro.get_param_store().scope(), _lent(self.module):
+            yield
 
     @contextmanager
     def discovering(self) -> Iterator[None]:
-        """Adopt each module that gets called, and undo what the calls do to its buffers."""
-        known, thread = set(self.modules()), get_ident()
-        training: list[nn.Module] = []
-        buffers = [(buffer, buffer.clone()) for buffer in self.buffers()]
+        """Adopt each module that gets called, and undo what the calls do to its tensors."""
+        known, thread, undo = set(self.modules()), get_ident(), ExitStack()
+        kept: list[tuple[Tensor, Tensor]] = []
+
+        def keep(module: nn.Module) -> None:
+            with torch._C.DisableTorchFunction():  # bookkeeping, not a use by the model
+                tensors = [*module.buffers(), *module.parameters()]
+                kept.extend((t, t.detach().clone()) for t in tensors if not t.is_sparse)
+                undo.enter_context(swapped(module, dict(module.named_buffers())))
 
         def adopt(module: nn.Module, args: Any) -> None:
             if module not in known and get_ident() == thread:  # the hook is the whole process's
                 known.update(module.modules())
-                self.module.append(module)
-                with torch._C.DisableTorchFunction():  # bookkeeping, not a use by the model
-                    buffers.extend((buffer, buffer.clone()) for buffer in module.buffers())
-                training.extend(part for part in module.modules() if part.training)
-                for part in training:
-                    vars(part)["training"] = False
+                self.module.append(_initialised(module))
+                keep(module)
+                undo.enter_context(_lent(module))
 
+        self._is_discovering = True
         try:
-            with register_module_forward_pre_hook(adopt):
+            with undo, register_module_forward_pre_hook(adopt), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
+                keep(self)
                 yield
         finally:
-            for part in training:
-                vars(part)["training"] = True
-            for buffer, before in buffers:
-                if not torch.equal(buffer, before):
-                    buffer.copy_(before)
+            self._is_discovering = False
+            changed = {id(t): t.data.copy_(before) for t, before in kept if _differ(t, before)}
+            self.written = {name for name, t in self.tensors().items() if id(t) in changed}
+
+    def _watching(self, args: tuple) -> Any:
+        """Call the function on copies of its arguments, and see whether it writes into them."""
+        copies = copied(args)
+        pairs = zip(tree_leaves(copies), tree_leaves(args), strict=True)
+        result = self.forward(*copies)
+        with torch._C.DisableTorchFunction():
+            self.writes_arguments = any(
+                ours.is_inference() or ours._version > 0 or _differ(ours, theirs)
+                for ours, theirs in pairs
+                if isinstance(ours, Tensor)
+            )
+        return result
 
     def _differentiable(self) -> AbstractContextManager:
         """CuDNN gives a recurrent layer no gradient in evaluation mode."""
         if torch.cuda.is_available() and self.is_recurrent:
             return torch.backends.cudnn.flags(enabled=False)
         return nullcontext()
+
+
+def _initialised(module: nn.Module) -> nn.Module:
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    if lazy := [name for name, tensor in tensors if is_lazy(tensor)]:
+        raise ValueError(
+            f"The weights {lazy} belong to lazy modules, and have no shape yet. Call the network "
+            "once on a few rows first, as in net(x[:2])."
+        )
+    return module
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return a.shape != b.shape or not (torch.equal(a, b) or bool(((a == b) | (b != b)).all()))
+
+
+@contextmanager
+def _lent(module: nn.Module) -> Iterator[None]:
+    """Give modules their plain attributes, and take back whatever a run then sets on them."""
+    tables, flags = [], []
+    try:
+        for part in module.modules():
+            # A script keeps its flag elsewhere, and an autoguide must keep what it sets up.
+            if isinstance(part, (torch.jit.ScriptModule, PyroModule)):
+                flags.append((part, getattr(part, "training", False)))
+                part.training = False
+            else:
+                tables.append((part, vars(part)))
+                object.__setattr__(part, "__dict__", vars(part) | plain_attributes(part))
+        yield
+    finally:
+        for part, table in tables:
+            object.__setattr__(part, "__dict__", table)
+        for part, flag in flags:
+            part.training = flag
 
 
 @contextmanager
@@ -109,7 +179,6 @@ def swapped(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> Iterator
         for path, part in (module.named_modules() if tensors else ())
         for table in (part._parameters, part._buffers)
         for key, tensor in table.items()
-        if tensor is not None
     ]
     replacements = {id(tensor): tensors[name] for name, *_, tensor in slots if name in tensors}
     try:
@@ -125,14 +194,36 @@ def replica(module: Any, alias: Callable[[Tensor], Tensor] = lambda tensor: tens
     """Return a module's structure anew, in evaluation mode, around aliases of its tensors."""
     parts = {id(part): (part, object.__new__(type(part))) for part in module.modules()}
     for part, twin in parts.values():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise TypeError("A replica of a scripted module would share its state.")
         vars(twin).update(
             vars(part),
-            training=False,
             _parameters={n: t if t is None else alias(t) for n, t in part._parameters.items()},
             _buffers={n: t if t is None else alias(t) for n, t in part._buffers.items()},
             _modules={n: m if m is None else parts[id(m)][1] for n, m in part._modules.items()},
         )
+        vars(twin).update(plain_attributes(twin))
     return parts[id(module)][1]
+
+
+def duplicate(module: Any, sharing: Iterable[Tensor] = ()) -> Any:
+    """Return a deep copy, also of a module that holds a computed weight, as weight norm's does."""
+    held = [value for part in module.modules() for value in vars(part).values()]
+    computed = {id(t): t.detach() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(module, computed | {id(tensor): tensor for tensor in sharing})
+
+
+def copied(tensors: Any) -> Any:
+    """Return copies of tensors, in like containers, for a model that may write into them."""
+    return (
+        tensors.clone() if type(tensors) is Tensor else tree_map_only(Tensor, torch.clone, tensors)
+    )
+
+
+def users_name(name: str) -> str:
+    """Return a name among ``Modules`` as the user knows it: within a ``BNN``'s network."""
+    name = f"{name}.".removeprefix("module.0.").removeprefix("base.").removeprefix("net.")
+    return name[:-1]
 
 
 def on_device(device: torch.device) -> AbstractContextManager:
@@ -142,5 +233,5 @@ def on_device(device: torch.device) -> AbstractContextManager:
 
 def copy_to(device: torch.device, tensor: Tensor) -> Tensor:
     """Return a new tensor object; on the same device, it shares the memory."""
-    copy = tensor.detach().to(device)
-    return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
+    alias = tensor.detach().to(device)
+    return nn.Parameter(alias, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else alias

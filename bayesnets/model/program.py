@@ -8,7 +8,8 @@ from torch import Tensor
 
 from bayesnets.model.discovery import Discovery
 from bayesnets.model.layers import Layers, validation_set_to
-from bayesnets.model.modules import Modules, copy_to, on_device, replica
+from bayesnets.model.modules import Modules, copy_to, on_device, replica, users_name
+from bayesnets.model.plain import trailing_vectors
 from bayesnets.model.replay import Replay
 
 
@@ -32,6 +33,15 @@ class Program:
             for name, tensor in tensors.items()
             if id(tensor) not in first.registered and id(tensor) not in first.replaced
         }
+        stale = set(map(id, trailing_vectors(self.modules)))
+        for name, tensor in self.modules.tensors().items():
+            if id(tensor) in stale:  # so that each run finds those of its own weights
+                self.constants[name].zero_()
+        # Adopted draws may hold buffers and frozen weights too, named as in a state_dict.
+        names = {users_name(name): name for name in self.constants}
+        self._aliases = {n: slot for n, slot in names.items() if n not in self.sites}
+        if "x" in first.provenance.escaped:  # other rows may take a branch that writes
+            self.modules.writes_arguments = True
         # pyro.module ignores the value that pyro.param returns, so it is put into the module.
         self._slots = {name: name for name in self.constants} | {
             name: first.registered[id(tensor)]
@@ -51,15 +61,28 @@ class Program:
         """Run the function as Pyro does, in this thread's turn."""
         borrowed, validation = self.modules.borrowed(), validation_set_to(layers.validates)
         with borrowed, validation, on_device(self._device), replay, layers:
+            self.modules.set_training(layers.training)
             self.modules.run(self._tensors(replay.values), *args)
 
     def call_directly(self, replay: Replay, layers: Layers, *args: Any) -> None:
         """Run a replica of the modules, past Pyro's stack. This touches nothing that is shared."""
-        if self._private is None:  # first called during the inspection, which holds the lock
-            self._private = replica(self.modules, cache(lambda t: copy_to(t.device, t)))
+        if self._private is None:  # the inspection's trial, which a closure may lead astray
+            with self.modules.borrowed():
+                self._private = replica(self.modules, cache(lambda t: copy_to(t.device, t)))
+                return self.call_directly(replay, layers, *args)
         modules, tensors = replica(self._private), self._tensors(replay.values)
         with on_device(self._device), replay.direct(), layers:
+            modules.set_training(layers.training)
             modules.run(tensors, *args)
 
     def _tensors(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._moved | {slot: values[name] for slot, name in self._slots.items()}
+        tensors = self._moved | {slot: values[name] for slot, name in self._slots.items()}
+        for name in self._aliases.keys() & values.keys():
+            own, given = tensors[self._aliases[name]], values[name]
+            if given.shape != own.shape:
+                raise ValueError(
+                    f"These draws are for another model. This one needs the shape "
+                    f"{tuple(own.shape)} for {name!r}, and a draw has {tuple(given.shape)}."
+                )
+            tensors[self._aliases[name]] = given
+        return tensors

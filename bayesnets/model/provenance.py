@@ -68,7 +68,7 @@ class Provenance(Layers):
             if sources:  # writing into a view changes its base
                 is_write = name == "__setitem__" or (inputs and outputs[0] is inputs[0])
                 self.mark([outputs, outputs[0]._base if is_write else None], *sources)
-        if len(self.dropouts) > len(self.reads_before_dropout):
+        while len(self.dropouts) > len(self.reads_before_dropout):
             self.reads_before_dropout.append(len(self.reads))
         return result
 

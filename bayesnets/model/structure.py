@@ -1,12 +1,16 @@
 """Where the rows are in what a model computes, read from its runs on two numbers of rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
+
+from torch import Tensor
 
 from bayesnets.model.discovery import Discovery
 from bayesnets.model.layers import DropoutCall, mask_name
+from bayesnets.model.provenance import Provenance
 from bayesnets.model.replay import Replay
 
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "conv_transpose2d"}
@@ -26,6 +30,7 @@ class Mask(NamedTuple):
     row_axis: int | None
     per_row: int
     feeds: str | None
+    is_alpha: bool
 
 
 @dataclass(frozen=True)
@@ -61,23 +66,9 @@ class Structure:
         cls, first: Discovery, other: Replay, dropouts: Sequence[DropoutCall], is_repeatable: bool
     ) -> "Structure":
         """Compare the first run with another, and its ``dropouts``, on other rows if possible."""
-
-        def row_axis(ours: Sequence[int], theirs: Sequence[int]) -> int | None:
-            if other.rows == first.rows or len(ours) != len(theirs):  # one row may be squeezed
-                return theirs.index(other.rows) if other.rows in theirs else None
-            pairs = enumerate(zip(ours, theirs, strict=True))
-            return next((axis for axis, (a, b) in pairs if a * other.rows == b * first.rows), None)
-
-        provenance, masks = first.provenance, []
-        matrices = {id(value): name for name, value in first.values.items() if value.ndim > 1}
-        for call, (rate, shape) in enumerate(provenance.dropouts):
-            later = provenance.reads[provenance.reads_before_dropout[call] :]
-            feeds = next((matrices[id(read)] for read in later if id(read) in matrices), None)
-            axis, per_row = row_axis(shape, dropouts[call].shape), 1
-            if axis is not None:
-                shape, per_row = (*shape[:axis], 1, *shape[axis + 1 :]), shape[axis] // first.rows
-            masks.append(Mask(mask_name(call), rate, shape, axis, per_row, feeds))
-
+        provenance, rows = first.provenance, (first.rows, other.rows)
+        row_axis = partial(_row_axis, rows)
+        masks = masks_of(provenance, first.values, dropouts, rows)
         axes = {
             name: row_axis(factor.log_prob().shape, other.factors[name].log_prob().shape)
             for name, factor in first.factors.items()
@@ -96,6 +87,31 @@ class Structure:
             convolves=bool(provenance.calls & _CONVOLUTIONS),
             attends=bool(provenance.calls & _ATTENTION),
         )
+
+
+def masks_of(
+    provenance: Provenance,
+    values: Mapping[str, Tensor],
+    others: Sequence[DropoutCall],
+    rows: tuple[int, int],
+) -> list[Mask]:
+    """Return the masks of a run at these values, given another's calls, and both runs' rows."""
+    matrices, masks = {id(value): name for name, value in values.items() if value.ndim > 1}, []
+    for call, (rate, shape, is_alpha, _) in enumerate(provenance.dropouts):
+        later = provenance.reads[provenance.reads_before_dropout[call] :]
+        feeds = next((matrices[id(read)] for read in later if id(read) in matrices), None)
+        axis, per_row = _row_axis(rows, shape, others[call].shape), 1
+        if axis is not None:
+            shape, per_row = (*shape[:axis], 1, *shape[axis + 1 :]), shape[axis] // rows[0]
+        masks.append(Mask(mask_name(call), rate, shape, axis, per_row, feeds, is_alpha))
+    return masks
+
+
+def _row_axis(rows: tuple[int, int], ours: Sequence[int], theirs: Sequence[int]) -> int | None:
+    if rows[0] == rows[1] or len(ours) != len(theirs):  # one row may be squeezed
+        return theirs.index(rows[1]) if rows[1] in theirs else None
+    pairs = enumerate(zip(ours, theirs, strict=True))
+    return next((axis for axis, (a, b) in pairs if a * rows[1] == b * rows[0]), None)
 
 
 def width_of(run: Discovery) -> int:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from bayesnets.model.modules import swapped
+from bayesnets.model.inputs import parts, take_rows
+from bayesnets.model.layers import attempt
+from bayesnets.model.modules import copied, swapped
 from bayesnets.model.replay import observe, param
 from bayesnets.model.sites import shape_of
 from bayesnets.nn.priors import NormalPrior, Prior, Weight
@@ -79,9 +81,10 @@ def sample_weights(model: BNN) -> dict[str, Tensor]:
     """Make a statement for each trainable weight, and return the values by name."""
     weights: dict[str, Any] = {}
     gain = getattr(model.likelihood, "_gain", 2.0)
+    layers = dict(model.net.named_modules())
     for name, value in model.net.named_parameters():
         path, _, own_name = name.rpartition(".")
-        layer, prior = model.net.get_submodule(path), model.priors.get(name)
+        layer, prior = layers[path], model.priors.get(name)
         if own_name in getattr(layer, "_log_variances", ()):
             weights[name] = None  # a Bayesian layer then acts as a plain one
         elif not value.requires_grad:
@@ -101,14 +104,26 @@ def sample_weights(model: BNN) -> dict[str, Tensor]:
 
 def output_of(net: nn.Module, weights: Mapping[str, Tensor], x: Any) -> Tensor:
     """Return a network's output with these weights in place of its own."""
+    is_one_row = getattr(parts(x)[0], "shape", ())[:1] == (1,)
     with swapped(net, weights):
-        output = net(x)
+        output = _on_one_row(net, x) if is_one_row else net(x)
     if not isinstance(output, Tensor):
         raise ValueError(
             f"The network returns a {type(output).__name__}, and the likelihood needs one "
             "tensor. Wrap it in a module that picks or joins the outputs."
         )
     return output
+
+
+def _on_one_row(net: nn.Module, x: Any) -> Any:
+    """Keep the axis of a single row, which ``squeeze()`` drops along with the one that it meant."""
+    try:
+        with attempt():
+            output = net(copied(x))
+    except (RuntimeError, ValueError, IndexError):  # a later layer misses that axis
+        output = net(take_rows(x, [0, 0]))
+        return output[:1] if isinstance(output, Tensor) else output
+    return output[None] if isinstance(output, Tensor) and output.shape[:1] != (1,) else output
 
 
 def untrained_output(net: nn.Module, weights: Mapping[str, Tensor], x: Any) -> Tensor:

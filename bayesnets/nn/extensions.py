@@ -1,12 +1,12 @@
 """What a method may add to a ``BNN``. A saved posterior names its extension, to rebuild it."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bayesnets.model.modules import copied, duplicate
 from bayesnets.model.replay import param
 from bayesnets.nn.bnn import BNN, observe_output, output_of, sample_weights, untrained_output
 from bayesnets.nn.epinet import WithEpinet
@@ -26,7 +26,7 @@ class WithPriorFunction(nn.Module):
 
     def __init__(self, base: BNN, scale: float) -> None:
         super().__init__()
-        self.base, self.prior_net = base, copy.deepcopy(base.net)
+        self.base, self.prior_net = base, duplicate(base.net)
         self.register_buffer("scale", torch.tensor(float(scale)))
         generator = torch.Generator().manual_seed(0)
         for weight in self.prior_net.parameters():
@@ -37,7 +37,7 @@ class WithPriorFunction(nn.Module):
     def forward(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Run the model under Pyro, and return the targets."""
         weights = sample_weights(self.base)
-        output = output_of(self.base.net, weights, x)
+        output = output_of(self.base.net, weights, copied(x))  # x is read again
         untrained = weights | {
             name: param(FROZEN + name, weight)
             for name, weight in self.prior_net.named_parameters()

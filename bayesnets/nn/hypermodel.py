@@ -6,13 +6,13 @@ f(x, z) = net(x; b + A z) + scale * net(x; b0 + A0 z)
 for the others. So the prior function has mean zero, and its hidden layers run once for all indices.
 """
 
-import copy
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bayesnets.model.modules import copied, duplicate
 from bayesnets.nn.bnn import BNN, observe_output, output_of, sample_weights, untrained_output
 from bayesnets.nn.epistemic import epistemic_index, frozen, learned
 from bayesnets.nn.priors import Weight
@@ -31,7 +31,7 @@ class WithHypermodel(nn.Module):
         self.base, self.index_size, self.weight_scale = base, index_size, weight_scale
         self.register_buffer("prior_scale", torch.tensor(float(prior_scale)))
         # The prior function needs batch-norm statistics of its own, but no copy of the weights.
-        self.prior_net = copy.deepcopy(base.net, {id(p): p for p in base.net.parameters()})
+        self.prior_net = duplicate(base.net, sharing=base.net.parameters())
 
     def forward(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Run the model under Pyro, and return the targets."""
@@ -46,13 +46,14 @@ class WithHypermodel(nn.Module):
             if self.base.priors[name] is not None:
                 slopes = learned(SLOPES + name, (len(z), *value.shape), self.weight_scale, z)
                 weights[name] = value + torch.tensordot(z, slopes, 1)
-        output = output_of(self.base.net, weights, x)
+        output = output_of(self.base.net, weights, copied(x))  # x is read again
         prior_output = untrained_output(self.prior_net, untrained, x)
         return observe_output(self.base, output + self.prior_scale * prior_output, y)
 
     def _untrained(self, name: str, like: Tensor, z: Tensor, moves: bool) -> Tensor:
         """Return a weight of the prior function, as large as the default prior makes it."""
-        usual = Weight.of(name, like, self.base.net.get_submodule(name.rpartition(".")[0]))
+        layer = dict(self.base.net.named_modules())[name.rpartition(".")[0]]
+        usual = Weight.of(name, like, layer)
         if not moves:
             return usual.centre + usual.scale * frozen(name, like.shape, z)
         direction = torch.tensordot(z, frozen(name, (len(z), *like.shape), z), 1)

@@ -1,9 +1,11 @@
 """Pick out part of a network: weights by name, and the last layer, as declared or as called."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -30,7 +32,13 @@ def last_declared(net: nn.Module) -> list[str]:
     trainable = {name: value for name, value in net.named_parameters() if value.requires_grad}
     embeddings = [f"{n}.weight" for n, m in net.named_modules() if isinstance(m, nn.Embedding)]
     matrices = [n for n, value in trainable.items() if value.ndim > 1 and n not in embeddings]
-    return same_layer((matrices or [*trainable] or [""])[-1], trainable)
+    last = _declared_as((matrices or [*trainable] or [""])[-1])
+    return [name for name in trainable if same_layer(last, [_declared_as(name)])]
+
+
+def _declared_as(name: str) -> str:
+    """Return a weight's name as it was before any parametrization moved it."""
+    return re.sub(r"\bparametrizations\.(\w+)\..*", r"\1", name)
 
 
 def same_layer(name: str, names: Iterable[str]) -> list[str]:
@@ -55,6 +63,8 @@ class LastLinear(TorchFunctionMode):
 
     def features_for(self, output: Tensor) -> Tensor:
         """Return features for each row, or for each position if the output has positions too."""
+        if self.features is not None and len(output) == 1:  # squeezed, or else run twice over
+            self.features = torch.atleast_2d(self.features)[:1]
         if self.features is None or self.features.ndim < 2 or len(self.features) != len(output):
             raise ValueError(
                 "An epinet reads the input of the network's last linear layer, which must have "

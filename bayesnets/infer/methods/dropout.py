@@ -17,9 +17,13 @@ from bayesnets.infer.method import Method
 from bayesnets.infer.optimiser import Objective, Training, minimise
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
-from bayesnets.model.structure import Mask
+from bayesnets.model.dropouts import alpha_mask
+from bayesnets.model.layers import Layers
+from bayesnets.model.provenance import Provenance
+from bayesnets.model.structure import Mask, masks_of
 from bayesnets.options import check_level
 from bayesnets.posterior.draws import Draws, FitResult
+from bayesnets.process import seeded
 from bayesnets.runtime.feed import Tick
 
 _TEMPERATURE = 0.1  # of the concrete relaxation, as in the paper
@@ -61,7 +65,9 @@ class Dropout(Method):
 
     def __call__(self, problem: Problem) -> FitResult:
         """Run the method."""
-        masks, density, (theta,) = self._masks(problem), problem.density, problem.starts(1)
+        found, flags = _in_training_mode(problem)
+        masks, (theta,) = self._checked(found), problem.starts(1)
+        density = Density(problem.model, {}, flags, problem.density.batch_statistics)
         if problem.start.is_trained:
             density = density.holding(density.names(lambda site: site.is_weight), theta)
             theta = density.flatten(problem.density.split(theta))
@@ -81,7 +87,7 @@ class Dropout(Method):
                     problem.density, density.held | density.split(theta), masks, logits
                 )
             else:
-                values = dict(zip(noises, map(_mask, noises.values(), rates), strict=True))
+                values = dict(zip(noises, map(_mask, masks, noises.values(), rates), strict=True))
                 penalty = theta.new_zeros(())
             return penalty - density.log_joint(theta, tick.batch, values, jacobian=False)
 
@@ -94,7 +100,7 @@ class Dropout(Method):
         rates = logits.sigmoid() if self.concrete else rates
         draws = {
             mask.name: _mask(
-                (problem.seed / mask.name).normal(self.draws, *mask.shape, like=theta), rate
+                mask, (problem.seed / mask.name).normal(self.draws, *mask.shape, like=theta), rate
             )
             for mask, rate in zip(masks, rates, strict=True)
         }
@@ -102,10 +108,9 @@ class Dropout(Method):
         info = {"rates": dict(zip(draws, rates.tolist(), strict=True))}
         return collect.assemble(problem, held, Draws(self.draws, draws), history, info=info)
 
-    def _masks(self, problem: Problem) -> list[Mask]:
-        found = problem.model.structure.masks
-        if any(not mask.shape for mask in found):
-            raise ValueError("Alpha dropout is not a mask that multiplies. Use nn.Dropout instead.")
+    def _checked(self, found: list[Mask]) -> list[Mask]:
+        if self.concrete and any(mask.is_alpha for mask in found):
+            raise ValueError("Alpha dropout has no concrete form. Use nn.Dropout, or fixed rates.")
         masks = [mask if self.rate is None else mask._replace(rate=self.rate) for mask in found]
         if wrong := [mask.rate for mask in masks if not 0 <= mask.rate < 1]:
             raise ValueError(f"A dropout rate must be in [0, 1), and the network has {wrong[0]}.")
@@ -115,6 +120,24 @@ class Dropout(Method):
                 "Add nn.Dropout layers, or use bn.nn.MLP(..., dropout=0.1)."
             )
         return masks
+
+
+@torch.no_grad()
+def _in_training_mode(problem: Problem) -> tuple[list[Mask], dict[str, Tensor]]:
+    """Return the network's masks, and the constants, if any are needed, that bring them out."""
+    model, rows, (theta,) = problem.model, problem.some_rows, problem.starts(1)
+    flags, n = model.training_mode(rows).with_dropout(), len(rows.y)
+    few = rows.take(torch.arange(2 if n == 3 else 3) % n) if model.shortcuts.minibatches else rows
+    usual, first, other = Layers({}), Provenance(flags), Layers(flags)
+    with seeded(0, model.device):
+        values = Density(model).replay(theta, rows).values
+        model.run(values, rows.x, rows.y, layers=usual)
+        model.run(values, rows.x, rows.y, layers=first)
+        if first.dropouts == usual.dropouts:
+            return model.structure.masks, {}
+        model.run(values, few.x, few.y, layers=other)
+    masks = masks_of(first, values, other.dropouts, (n, len(few.y)))
+    return [mask for mask, call in zip(masks, first.dropouts, strict=True) if call.is_on], flags
 
 
 def _tosses(mask: Mask, rows: int) -> int:
@@ -134,8 +157,9 @@ def _noise_by_mask(
     }
 
 
-def _mask(noise: Tensor, rate: Tensor) -> Tensor:
-    return (noise > ndtri(rate)).to(noise.dtype) / (1 - rate)
+def _mask(mask: Mask, noise: Tensor, rate: Tensor) -> Tensor:
+    kept = (noise > ndtri(rate)).to(noise.dtype)
+    return alpha_mask(kept, rate) if mask.is_alpha else kept / (1 - rate)
 
 
 def _relaxed_mask(noise: Tensor, logit: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Deep ensembles (Lakshminarayanan et al., 2017), with prior functions (Osband et al., 2018)."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +17,7 @@ from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch, Inputs, apply, parts
 from bayesnets.model.layers import Layers
+from bayesnets.model.modules import Modules, copied, duplicate
 from bayesnets.model.observation import Observation
 from bayesnets.model.replay import Replay
 from bayesnets.nn.bnn import BNN
@@ -175,8 +175,9 @@ def _feature_ranges(problem: Problem) -> list[Tensor]:
 
 @torch.no_grad()
 def _plain_output(network: nn.Module, x: Inputs) -> Tensor:
-    with Layers({}):
-        return copy.deepcopy(network).to(parts(x)[0].device).eval()(x)
+    modules = Modules(duplicate(network).to(parts(x)[0].device))
+    with modules.borrowed(), Layers({}):
+        return modules.run({}, copied(x))
 
 
 def _combine(problem: Problem, networks: Sequence[nn.Module]) -> FitResult:
@@ -185,7 +186,7 @@ def _combine(problem: Problem, networks: Sequence[nn.Module]) -> FitResult:
         raise ValueError("networks replace a BNN's network, so the model must be a bn.BNN.")
     model, rows, members = problem.model, problem.some_rows, []
     for network in networks:
-        function = copy.deepcopy(problem.function)
+        function = duplicate(problem.function).eval()
         try:
             function.net.load_state_dict(network.state_dict())
         except RuntimeError as error:
@@ -193,7 +194,8 @@ def _combine(problem: Problem, networks: Sequence[nn.Module]) -> FitResult:
         theirs, ours = (_plain_output(net, rows.x) for net in (network, function.net))
         if not torch.allclose(theirs, ours, atol=1e-5):
             raise ValueError("The networks must be copies of the BNN's, but give other outputs.")
-        inspected = BoundModel(function, rows.x, rows.y, model.device, model.schema)
+        own = {name: tensor.detach() for name, tensor in Modules(function).tensors().items()}
+        inspected = BoundModel(function, rows.x, rows.y, model.device, model.schema, own)
         member = replace(problem, model=inspected, start=Start(is_trained=True))
         thetas, _ = fit_likelihood(member, member.density, member.starts(1)[0])
         values = collect.constrain(member, member.density, thetas)
