@@ -21,6 +21,7 @@ from bayesnets.model.replay import Replay
 from bayesnets.model.shortcuts import FAILURES, Derandomised, Point, Shortcuts, agree, spread_points
 from bayesnets.model.sites import Role, elementwise
 from bayesnets.model.structure import Structure
+from bayesnets.model.training import TrainingMode
 from bayesnets.process import seeded
 
 
@@ -85,6 +86,8 @@ class BoundModel:
             if not self.shortcuts.minibatches and len(some) < count_rows(inputs):
                 self._inspect(inputs, targets, slice(None), constants or {}, also_at)
         self.running_statistics = running_statistics(self.modules)
+        if targets is not None:
+            self.training_mode(Batch.of(inputs, targets, self.dtype).take(some)).warn()
 
     def convert(self, x: Any) -> Inputs:
         """Return a user's input as checked tensors."""
@@ -154,6 +157,16 @@ class BoundModel:
                 modes.enter_context(seeded(0, self.device))
                 modes.enter_context(Derandomised())
             yield
+
+    def training_mode(self, rows: Batch) -> TrainingMode:
+        """Return a trial of the modules in training mode, on these rows and near the start."""
+        with seeded(0, self.device):
+            near = next(spread_points(self.sites, branches=False))
+
+        def run(constants: Point, layers: Layers) -> Replay:
+            return self.run(constants, rows.x, rows.y, free=near, layers=layers)
+
+        return TrainingMode(self.modules, self.constants, run, self.device)
 
     def has_moving_support(self, name: str) -> bool:
         """Tell whether a latent site's range may depend on other sites, and so on the draw."""
