@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bayesnets import analysis, decisions, errors, infer, nn, plots
+    from bayesnets.compiler.loops import scan
     from bayesnets.estimators import BayesianClassifier, BayesianRegressor
     from bayesnets.infer.fitting import fit
     from bayesnets.nn.bnn import BNN
@@ -27,6 +28,7 @@ __all__ = [
     "nn",
     "plots",
     "prior_predictive",
+    "scan",
 ]
 
 _HOMES = {
@@ -37,6 +39,7 @@ _HOMES = {
     "Predictive": "predictive.predictive",
     "fit": "infer.fitting",
     "prior_predictive": "posterior.prior",
+    "scan": "compiler.loops",
 }
 
 

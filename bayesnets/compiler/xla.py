@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import jax
@@ -27,6 +28,7 @@ from bayesnets.errors import CompilationError
 _PROGRAMS: dict[Hashable, Any] = {}
 _PROGRAMS_LOCK = threading.Lock()
 _MOST_PROGRAMS = 64
+LONG_TAPE = 1000  # calls; beyond, compiling takes more of a fit's time than running does
 
 
 class CompiledMap:
@@ -48,7 +50,10 @@ class CompiledMap:
         with running_on(self._device):
             axes = (None, [0] * count + [None] * (len(inputs) - count))
             self._program, self._constants = compiled(
-                flat, inputs, ("map", count), lambda tape: jax.jit(jax.vmap(lower(tape), axes))
+                flat,
+                inputs,
+                ("map", count),
+                lambda tape: jitted(jax.vmap(lower(tape), axes), tape.length > LONG_TAPE),
             )
             point = tree_map(displaced, (mapped, shared))
             found, in_range = self._run(point)
@@ -209,7 +214,7 @@ def _loop_program(tape: Tape, lanes: "Lanes") -> Callable:
         records = jnp.zeros((len(block[-1]), record_size), block[-1].dtype)
         return lax.fori_loop(first, last, body, (state, records, np.True_))
 
-    return jax.jit(lanes.vectorised(run, (None, 0, 0, None, None)))
+    return jitted(lanes.vectorised(run, (None, 0, 0, None, None)), tape.length > LONG_TAPE)
 
 
 def lane_width(chains: int, device: torch.device) -> int:
@@ -282,13 +287,41 @@ def compiled(
     A tape's signature holds shapes but no data, so other data find the program in the cache.
     """
     tape = trace(function, inputs)
+    return _cached(tape, use, build), list(map(to_jax, tape.constants))
+
+
+def run_once(tape: Tape, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return the outputs of a tape that has no constants, whether or not they mean anything."""
+    device = next((x.device for x in inputs if not x.is_cpu), torch.device("cpu"))
+    with running_on(device):
+        program = _cached(tape, "once", lambda tape: jitted(lower(tape), quickly=True))
+        return list(map(to_torch, program([], [to_jax(x.to(device)) for x in inputs])[0]))
+
+
+def jitted(function: Callable, quickly: bool) -> Callable:
+    """Return ``jax.jit(function)``. ``quickly`` suits programs of many small operations."""
+    return jax.jit(function, compiler_options=_quick_options() if quickly else None)
+
+
+@cache
+def _quick_options() -> dict[str, Any] | None:
+    """XLA's older code generator for CPUs is ten times as quick. Not every release may have it."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except RuntimeError:
+        return None
+    return options
+
+
+def _cached(tape: Tape, use: Hashable, build: Callable[[Tape], Any]) -> Any:
     key = use, tape.signature
     program = _PROGRAMS.get(key) or build(tape)
     with _PROGRAMS_LOCK:
         _PROGRAMS[key] = _PROGRAMS.pop(key, program)
         if len(_PROGRAMS) > _MOST_PROGRAMS:
             del _PROGRAMS[next(iter(_PROGRAMS))]  # the one unused for longest
-    return program, list(map(to_jax, tape.constants))
+    return program
 
 
 def to_jax(tensor: Tensor) -> Array:

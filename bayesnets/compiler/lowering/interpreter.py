@@ -12,7 +12,7 @@ from jax import Array, lax
 from bayesnets.compiler.lowering import rules  # noqa: F401  (importing them fills the table)
 from bayesnets.compiler.lowering.registry import DOMAINS, RULES, Out, cast, jax_dtype
 from bayesnets.compiler.tracing import Tape, trace
-from bayesnets.compiler.tracing.tape import Node, Slot, leaves, replace
+from bayesnets.compiler.tracing.tape import Loop, Node, Slot, leaves, replace
 from bayesnets.errors import CompilationError
 
 Lowered = Callable[[Sequence[Array], Sequence[Array]], tuple[list[Array], Array]]
@@ -73,6 +73,11 @@ def _run(
     """Evaluate the calls, and their domains. ``within`` names the operations that they define."""
     verdicts = []
     for node in nodes:
+        if isinstance(node.op, Loop):
+            results, in_range = _scan(node.op, *replace(node.args, Slot, values.__getitem__))
+            values.update(zip(filter(None, node.results), results, strict=True))
+            verdicts.append(in_range)
+            continue
         name = str(node.op)
         if name in RULES:
             results, checks = _apply_rule(node, values)
@@ -87,6 +92,24 @@ def _run(
             if slot is not None:
                 values[slot] = _conform(result, slot, name)
     return [values[slot] for slot in outputs], verdicts
+
+
+def _scan(
+    loop: Loop, constants: list, shared: list, carry: list, xs: list
+) -> tuple[Sequence[Any], Array]:
+    """Return the last carry and the stacked outputs, and whether every step was in range."""
+    body, size = loop.body, len(carry)
+
+    def step(state: tuple, x: list) -> tuple:
+        carry, in_range = state
+        arrays = [*constants, *shared, *carry, *x]
+        values = dict(zip(body.constant_slots + body.inputs, arrays, strict=True))
+        results, verdicts = _run(body.nodes, values, body.outputs, (), set(body.constant_slots))
+        return (results[:size], reduce(lax.bitwise_and, verdicts, in_range)), results[size:]
+
+    first = carry, jax.numpy.array(True)
+    (carry, in_range), ys = lax.scan(step, first, xs, loop.steps, loop.reverse)
+    return [*carry, *ys], in_range
 
 
 def _operands(node: Node) -> list[Slot]:

@@ -6,6 +6,7 @@ taken for a constant here.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -60,9 +61,13 @@ class Block:
 
 
 class Memory:
-    """The calls recorded so far, and the slots that they left in each storage."""
+    """The calls recorded so far, and the slots that they left in each storage.
 
-    def __init__(self) -> None:
+    ``foreign`` are the storages that vary on another tape: a loop's body, or the one around it.
+    """
+
+    def __init__(self, foreign: Iterable[torch.UntypedStorage] = ()) -> None:
+        self.foreign = set(foreign)
         self.nodes: list[Node] = []
         self.constants: dict[Slot, Tensor] = {}
         # The keys keep every storage alive, so that no address is used twice.
@@ -74,8 +79,21 @@ class Memory:
             raise CompilationError("the model uses a sparse or nested tensor")
         storage = tensor.untyped_storage()
         if storage not in self._blocks:
+            if storage in self.foreign:
+                raise CompilationError(
+                    "a tensor enters or leaves the step of a bn.scan unseen, as through a list "
+                    "that the step appends to; pass it in the carry, or return it"
+                )
             self._blocks[storage] = Block(local)
         return self._blocks[storage]
+
+    def knows(self, tensor: Tensor) -> bool:
+        """Say whether any call has met the tensor's storage."""
+        return _is_dense(tensor) and tensor.untyped_storage() in self._blocks
+
+    def varying(self) -> set[torch.UntypedStorage]:
+        """Return the storages that depend on the inputs of this tape, or of another."""
+        return self.foreign | {s for s, block in self._blocks.items() if block.whole is not None}
 
     def varies(self, tensor: Tensor) -> bool:
         """Say whether the tensor depends on the function's inputs."""

@@ -5,7 +5,8 @@ value can leave torch unseen, and so be frozen into the tape. ``Recorder`` sees 
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from numbers import Number
 from typing import Any, NoReturn
@@ -101,21 +102,28 @@ def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
     (['aten.dot.default'], [tensor([2., 2., 2.])])
     """
     memory = Memory()
-    guard = Guard(memory)
     examples = [x.detach().clone(memory_format=torch.contiguous_format) for x in inputs]
     input_slots = [memory.define(x, local=False) for x in examples]
-    try:
-        with plain_kernels(), guard, Recorder(memory, guard):
-            outputs = list(function(*examples))
-    finally:
-        if guard.refusal is not None:
-            raise guard.refusal
+    with plain_kernels(), recording(memory):
+        outputs = list(function(*examples))
     output_slots = [memory.read(output) for output in outputs]
     tape = Tape(memory.nodes, memory.constants, input_slots, output_slots)
     # Torch lets scalars on the CPU join tensors on a GPU. XLA wants them all in one place.
     for device in {x.device for x in examples if not x.is_cpu}:
         tape.constants = [constant.to(device) for constant in tape.constants]
     return tape
+
+
+@contextmanager
+def recording(memory: Memory) -> Iterator["Recorder"]:
+    """Write the calls that are made meanwhile into a memory."""
+    guard = Guard(memory)
+    try:
+        with guard, Recorder(memory, guard) as recorder:
+            yield recorder
+    finally:
+        if guard.refusal is not None:
+            raise guard.refusal
 
 
 class Guard(TorchFunctionMode):

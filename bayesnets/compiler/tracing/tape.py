@@ -26,7 +26,7 @@ class Slot:
 class Node(NamedTuple):
     """One call, with slots in place of tensors. A result that torch left undefined is None."""
 
-    op: OpOverload
+    op: "OpOverload | Loop"
     args: list[Any]
     kwargs: dict[str, Any]
     results: list[Slot | None]
@@ -105,3 +105,33 @@ class Tape:
             lines.append(f"{declare(results)} = {op}{replace([args, kwargs], Slot, names.get)}")
         lines.append(f"return {[names[slot] for slot in self.outputs]}")
         return "\n".join(lines)
+
+    @property
+    def length(self) -> int:
+        """How many calls there are to compile. A loop's body counts once."""
+        return sum(op.body.length if isinstance(op, Loop) else 1 for op, *_ in self.nodes)
+
+    @property
+    def unrolled_length(self) -> int:
+        """How many calls torch would make."""
+        return sum(
+            op.steps * op.body.unrolled_length if isinstance(op, Loop) else 1
+            for op, *_ in self.nodes
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Loop:
+    """An operation that applies a tape ``steps`` times, as ``lax.scan`` does.
+
+    Its arguments are four lists: the body's constants, what all steps share, the first carry, and
+    what is sliced by step. The last three are the body's inputs. The body gives the next carry,
+    and then whatever is to be stacked.
+    """
+
+    body: Tape
+    steps: int
+    reverse: bool = False
+
+    def __repr__(self) -> str:
+        return f"loop({self.steps}, reverse={self.reverse}) {{\n{self.body.signature}\n}}"
