@@ -27,6 +27,7 @@ from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.posterior import Posterior
 from bayesnets.runtime.checkpoint import Checkpoint
 from bayesnets.runtime.data import Data, Stream, Table, first_batch
+from bayesnets.runtime.loaders import Loader
 from bayesnets.runtime.runner import ENGINES, Runner
 from bayesnets.runtime.seeds import Seed
 
@@ -64,7 +65,7 @@ def fit(
         A ``BNN``, or any Pyro model ``model(x, y=None)`` with one observed site.
     x, y
         Tensors, arrays or frames, with rows first. ``x`` may be a dict of row-aligned arrays, or a
-        DataLoader of ``(x, y)`` pairs with ``y`` left out.
+        DataLoader of ``(x, y)`` pairs with ``y`` left out, or of dicts whose target ``y`` names.
     method
         An instance from ``bayesnets.infer``, or its name for its defaults.
     init
@@ -112,7 +113,7 @@ def fit(
     ):
         raise ValueError(f"init must be None, 'trained' or a Posterior, not {init!r}.")
     streamed = isinstance(x, DataLoader)
-    if streamed and (y is not None or sample_weight is not None):
+    if streamed and (not isinstance(y, str | None) or sample_weight is not None):
         raise ValueError("A DataLoader brings its own targets: leave out y and sample_weight.")
     if not streamed and y is None:
         raise ValueError("y is missing. It may be left out only when x is a DataLoader.")
@@ -135,6 +136,7 @@ def fit(
 
     loading = (root / "loader").as_default(torch.device("cpu")) if streamed else nullcontext()
     with loading, torch.inference_mode(False):
+        x = Loader(x, y) if streamed else x
         rows = first_batch(x) if streamed else (x, y)
         bind = partial(BoundModel, extended(model, extension), *rows, device, schema, constants)
         bound = bind()

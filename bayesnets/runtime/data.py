@@ -5,6 +5,7 @@ a batch's log-likelihoods is an unbiased estimate of the sum over all rows.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,11 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader
 
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.inputs import Batch, apply, as_tensor, check_finite
+from bayesnets.runtime.extent import Extent, extent_of
+from bayesnets.runtime.loaders import Loader, Pair
 from bayesnets.runtime.seeds import Seed
+
+_FEWEST_INSPECTED = 8
 
 # Given a first step and a count, returns that many batches stacked on a new first axis.
 BatchSource = Callable[[int, int], Batch]
@@ -51,6 +55,11 @@ class Table:
     def total_weight(self) -> float:
         """The number of rows, each counted by its weight."""
         return float(self.rows.weight.sum())
+
+    @property
+    def extent(self) -> Extent:
+        """Roughly where the rows lie."""
+        return extent_of([(self.rows.x, self.rows.y)])
 
     def everything(self) -> Batch:
         """Return all rows as one batch."""
@@ -95,14 +104,21 @@ class Table:
 
 
 class Stream:
-    """Rows behind a DataLoader, which decides the batches and their order."""
+    """Rows behind a DataLoader, which decides the size of the batches."""
 
-    def __init__(self, loader: DataLoader, convert: Callable[[Any, Any], Batch]) -> None:
+    def __init__(self, loader: Loader, convert: Callable[[Any, Any], Batch]) -> None:
         self._loader, self._convert = loader, convert
-        sizes = [len(split_pair(item)[1]) for item in loader]
+        sizes = []
+
+        def counted(pair: Pair) -> Pair:
+            batch = convert(*pair)
+            sizes.append(len(batch.weight))
+            return batch.x, batch.y
+
+        self.extent = extent_of(map(counted, loader.pairs()))
         self._rows, self._batches = sum(sizes), len(sizes)
         self.total_weight = float(self._rows)
-        self.batch_size = max(sizes, default=0)
+        self.batch_size = max(sizes)
 
     def __len__(self) -> int:
         return self._rows
@@ -116,11 +132,8 @@ class Stream:
 
     def sweep(self, size: int) -> Iterator[Batch]:
         """Yield every row once, unscaled, in batches of at most ``size``."""
-        item = None
-        for item in self._loader:
-            yield from Table(self._convert(*split_pair(item))).sweep(size)
-        if item is None:
-            raise ValueError("The DataLoader ran dry. It must allow several passes.")
+        for pair in self._loader.pairs():
+            yield from Table(self._convert(*pair)).sweep(size)
 
     def shuffled(self, size: int, seed: Seed) -> Iterator[Batch]:
         """Sweep the rows in the loader's order."""
@@ -128,12 +141,8 @@ class Stream:
 
     def minibatches(self, size: int, seed: Seed) -> BatchSource:
         """Serve the loader's own batches, one at a time, epoch after epoch."""
-
-        def endless() -> Iterator[Batch]:
-            while True:
-                yield from self.sweep(size)
-
-        batches, served = endless(), 0
+        tables = (Table(self._convert(*pair)) for pair in self._loader.pairs(endless=True))
+        batches, served = (batch for table in tables for batch in table.sweep(size)), 0
 
         def source(first: int, count: int) -> Batch:
             nonlocal served
@@ -151,17 +160,11 @@ class Stream:
 Data = Table | Stream
 
 
-def first_batch(loader: DataLoader) -> tuple[Any, Any]:
-    """Return the inputs and targets that a loader yields first."""
-    for item in loader:
-        return split_pair(item)
-    raise ValueError("The DataLoader is empty.")
-
-
-def split_pair(item: Any) -> tuple[Any, Any]:
-    """Return the inputs and targets of a loader's batch."""
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        raise ValueError(
-            "The DataLoader must yield (x, y) pairs, where x is a tensor or a dict of tensors."
-        )
-    return item[0], item[1]
+def first_batch(loader: Loader) -> Pair:
+    """Return the first inputs and targets: from several batches, if one is too few to inspect."""
+    pairs = loader.pairs()
+    first = next(pairs)
+    with suppress(RuntimeError, TypeError, ValueError):  # only tensors of one shape can be joined
+        while len(first[1]) < _FEWEST_INSPECTED and (more := next(pairs, None)):
+            first = tree_map(lambda *both: torch.cat(both), first, more)
+    return first
