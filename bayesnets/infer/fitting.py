@@ -158,6 +158,7 @@ def fit(
                 result = _solve(replace(problem, model=bound), method)
     info = result.info | ({"row_wise": False} if bound.shortcuts.mixes_rows else {})
     named: dict[str, Any] = {"method": method.name, "engine": runner.engine_used, "info": info}
+    named["extent"] = result.schema and data.extent
     return Posterior(model, replace(result, extension=extension, **named), bound)
 
 

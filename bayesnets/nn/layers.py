@@ -19,6 +19,7 @@ from bayesnets.nn.priors import Weight
 from bayesnets.options import check_count, check_scales
 from bayesnets.posterior.draws import MOST_STORED, Draws, FactoredNormal, FitResult, Mixture
 from bayesnets.posterior.posterior import Posterior
+from bayesnets.runtime.extent import extent_of
 from bayesnets.runtime.seeds import Seed
 
 _FIRST_LOG_VARIANCE = -9.0  # nearly an ordinary layer, so that training starts as usual
@@ -151,7 +152,7 @@ def to_posterior(
     likelihood
         The one it was trained under, with nothing left to learn: ``Gaussian(scale=0.1)``, say.
     x
-        A few rows, which show what inputs look like. They are not kept.
+        A few rows, which show what inputs look like. Only their rounded range is kept.
     draws, seed
         How many functions to draw, and which.
 
@@ -198,6 +199,7 @@ def to_posterior(
         centre={name: mean.clone() for name, (mean, _) in gaussians.items()},
         constants=model.constants,
         schema=model.schema,
+        extent=extent_of([(model.convert(x), None)]),
     )
     return Posterior(function, result, model)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bayesnets.limits import check_fits
 from bayesnets.model.inputs import Schema
+from bayesnets.runtime.extent import Extent
 
 MOST_STORED = 2**24  # numbers in a table of Gaussian draws; a larger one is made on demand
 _AT_ONCE = 2**22  # numbers of noise made in one go
@@ -166,6 +167,8 @@ class FitResult:
         How the method extended a ``BNN``, for instance by a prior function.
     schema
         The form of the input, unless the draws have never met one.
+    extent
+        Roughly where the training rows lie, which is where a file probes its model.
     """
 
     draws: Draws
@@ -182,6 +185,7 @@ class FitResult:
     state: dict[str, Tensor] = field(default_factory=dict)
     extension: dict[str, Any] | None = None
     schema: Schema | None = None
+    extent: Extent | None = None
 
     def values(self, number: int) -> dict[str, Tensor]:
         """Return all that the model needs to run as one draw."""

@@ -1,49 +1,111 @@
 """Tell whether a file belongs to a model. Equal shapes do not make equal models."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from bayesnets.model.inputs import apply, take_rows
+from bayesnets.model.shortcuts import FAILURES
 from bayesnets.posterior.binding import Binding
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.prediction import Predictor
+from bayesnets.predictive.families import describe
+from bayesnets.runtime.extent import CENTRAL_ROWS, rows_across
+from bayesnets.runtime.probes import (
+    Nudge,
+    Probes,
+    differing,
+    factors_of,
+    likelihoods_of,
+    priors_of,
+    probe,
+)
 
 
-def fingerprint_of(function: Callable, result: FitResult) -> dict[str, Any] | None:
-    """Record what one draw predicts for invented rows."""
-    if result.schema is None:  # adopted draws that have never seen an input
-        return None
+def fingerprints_of(function: Callable, result: FitResult) -> dict[str, Any]:
+    """Record what some draws give for invented rows. A model may accept only real ones."""
+    saved: dict[str, Any] = {"fingerprint": None, "probes": None}
+    if result.schema is None:  # draws that have never seen rows
+        return saved
+    binding = Binding(function, result, None)  # afresh, as a loader will have to
+    with suppress(*FAILURES):
+        saved["fingerprint"] = _first_draw_on_three_rows(binding)
+    for with_y in (True, False) if result.extent else ():
+        with suppress(*FAILURES):
+            return saved | {"probes": {"with_y": with_y, "terms": _probes(binding, with_y)}}
+    return saved
+
+
+def check_fingerprints(function: Callable, result: FitResult, saved: dict[str, Any]) -> None:
+    """Refuse a model that does not repeat the saved numbers."""
+    binding, probes = Binding(function, result, None), saved.get("probes")
     try:
-        return _first_draw_on_invented_rows(function, result)
-    except (ValueError, RuntimeError, IndexError):  # the model accepts only real rows
-        return None
+        if saved["fingerprint"]:
+            _check_predictions(saved["fingerprint"], _first_draw_on_three_rows(binding))
+        changed = differing(probes["terms"], _probes(binding, probes["with_y"])) if probes else []
+    except FAILURES as error:
+        raise ValueError(f"The file is from another model: {error}") from error
+    if decisive := [name for name in changed if not name.startswith("the prior")]:
+        raise ValueError(
+            "The file is from another model. With the same weights, on rows in the range of the "
+            f"training data, this one differs in {' and '.join(decisive[:3])}. Pass the model that "
+            "was fitted, or fit again."
+        )
+    if changed:  # which no prediction uses, and which may be made from rows that are not at hand
+        warnings.warn(
+            f"This model differs from the fitted one in {' and '.join(changed[:3])}. The draws "
+            "are still those of the old prior: fit again to use the new one.",
+            stacklevel=4,
+        )
 
 
-def check_fingerprint(function: Callable, result: FitResult, saved: dict[str, Any]) -> None:
-    """Refuse a model that does not repeat the saved predictions."""
-    try:
-        found = _first_draw_on_invented_rows(function, result)
-    except ValueError as error:
-        raise ValueError(f"The file is from another model. {error}") from error
+def _check_predictions(saved: dict[str, Any], found: dict[str, Any]) -> None:
     if found["family"] != saved["family"]:
         raise ValueError(
-            f"The file is from another model: its likelihood is {saved['family']}, and this "
-            f"model's is {found['family']}."
+            f"its likelihood is {saved['family']}, and this model's is {found['family']}."
         )
     for name, value in saved["parameters"].items():
         then, now = value.numpy(), found["parameters"][name]
         slack = 2e-3 * np.abs(then[np.isfinite(then)]).max(initial=1e-3)
         if then.shape != now.shape or not np.allclose(now, then, 0, slack, equal_nan=True):
             raise ValueError(
-                f"The file is from another model: with the same weights, this one gives another "
-                f"{name!r}. Check the activations and the likelihood's settings."
+                f"with the same weights, this one gives another {name!r}. Check the activations "
+                "and the likelihood's settings."
             )
 
 
-def _first_draw_on_invented_rows(function: Callable, result: FitResult) -> dict[str, Any]:
-    assert result.schema is not None
-    x = result.schema.invented_rows()
-    model = Binding(function, result, None).model_for(x)  # afresh, as a loader will have to
-    family, outputs = Predictor(model, result)([0], model.convert(x))
+def _first_draw_on_three_rows(binding: Binding) -> dict[str, Any]:
+    assert binding.schema is not None
+    x = binding.schema.invented_rows()
+    model = binding.model_for(x)
+    family, outputs = Predictor(model, binding.result)([0], model.convert(x))
     return {"family": family.name, "parameters": outputs["parameters"]}
+
+
+def _probes(binding: Binding, with_y: bool) -> Probes:
+    result = binding.result
+    assert result.extent is not None
+    x, y = rows_across(result.extent)
+    model = binding.model_for(take_rows(x, slice(CENTRAL_ROWS)))
+    x = model.convert(x)
+    y = apply(lambda t: model.placed({"": t})[""], y) if with_y and y is not None else None
+
+    def terms(nudge: Nudge) -> Iterator[tuple[str, Tensor]]:
+        for number in sorted({0, result.draws.count // 2, result.draws.count - 1}):
+            values = model.placed(result.values(number))
+            values |= nudge({n: values[n].reshape(site.shape) for n, site in model.sites.items()})
+            with model.comparable():
+                replay = model.run(values, nudge(x), y)
+                found = [*priors_of(replay), *factors_of(replay)]
+                found += [] if y is None else likelihoods_of(replay)
+                for site in replay.observations.values():
+                    parameters = describe(site.distribution, replay.rows)[1]
+                    found += [(f"its {name!r}", value) for name, value in parameters.items()]
+                    found += [] if site.weight is None else [("a mask or a scale", site.weight)]
+            yield from found
+
+    return probe(terms)

@@ -20,7 +20,7 @@ from bayesnets.limits import check_fits
 from bayesnets.model.inputs import Field, Schema
 from bayesnets.posterior.binding import Binding
 from bayesnets.posterior.draws import Draws, FactoredNormal, FitResult, Mixture, Rotation
-from bayesnets.posterior.fingerprint import check_fingerprint, fingerprint_of
+from bayesnets.posterior.fingerprint import check_fingerprints, fingerprints_of
 from bayesnets.predictive.groups import escaped, predictive_groups
 
 _PLAIN = ("method", "engine", "info", "extension")
@@ -104,7 +104,8 @@ def _own_groups(
     rest = {name: getattr(result, name) for name in (*_TABLES, *_PLAIN, "chains", "history")}
     rest["mixture"] = mixture and asdict(mixture)
     rest["schema"] = result.schema and asdict(result.schema)["fields"]
-    rest["fingerprint"] = fingerprint_of(binding.function, result) if with_mixture else None
+    rest["extent"] = result.extent
+    rest |= fingerprints_of(binding.function, result) if with_mixture else {"fingerprint": None}
     return groups | {"bayesnets": pack(rest)}
 
 
@@ -127,10 +128,10 @@ def from_groups(groups: Mapping[str, xr.Dataset], model: Callable) -> FitResult:
         stats={str(name): value.to_numpy() for name, value in stats.items()},
         history={name: value.numpy() for name, value in rest["history"].items()},
         schema=rest["schema"] and Schema({k: _field(**f) for k, f in rest["schema"].items()}),
+        extent=rest.get("extent"),
         **{name: rest[name] for name in (*_TABLES, *_PLAIN)},
     )
-    if rest["fingerprint"]:
-        check_fingerprint(model, result, rest["fingerprint"])
+    check_fingerprints(model, result, rest)
     return result
 
 

@@ -5,11 +5,13 @@ again, with each loop picking up where the file says that it was.
 """
 
 import hashlib
+import math
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure, tree_unflatten
 
 from bayesnets.runtime.loop import Progress
+from bayesnets.runtime.probes import differing
+
+MODEL = "model code or initial weights"
 
 
 class Checkpoint:
@@ -40,7 +45,7 @@ class Checkpoint:
         self._interval, self._saved_at = interval, time.monotonic()
         self._loops: dict[int, Progress] = {}
         self._identity: dict[str, Any] = {}
-        self.seed = seed
+        self.seed, self._has_warned = seed, False
         if self._path and not self._path.parent.is_dir():
             raise FileNotFoundError(f"The checkpoint's folder {self._path.parent} does not exist.")
         if self._path and self._path.exists():
@@ -58,8 +63,11 @@ class Checkpoint:
         """Refuse a file from another fit, and save when this one ends or is interrupted."""
         self._device = device
         if self._path:
+            from bayesnets.io import files
+
+            files.check_writable(self._path)
             earlier, self._identity = self._identity, identify()
-            if changed := [key for key in earlier if earlier[key] != self._identity.get(key)]:
+            if changed := earlier and _changes(earlier, self._identity):
                 raise ValueError(
                     f"The checkpoint {self._path} is from another fit, with other "
                     f"{' and '.join(changed)}. Delete it, or choose another path."
@@ -67,11 +75,11 @@ class Checkpoint:
         try:
             yield
         except KeyboardInterrupt as interruption:
-            if self._loops:
-                if not self._path:
+            if self._loops and not self._path:
+                with suppress(OSError):
                     self._path = Path(tempfile.mkdtemp(prefix="bayesnets-")) / "checkpoint.nc"
                     self._identity = identify()
-                self._save()
+            if self._loops and self._path and (self._save() or self._path.exists()):
                 interruption.add_note(
                     f"To go on, repeat the fit with checkpoint={str(self._path)!r}."
                 )
@@ -95,13 +103,37 @@ class Checkpoint:
         if self._path and time.monotonic() - self._saved_at >= self._interval:
             self._save()
 
-    def _save(self) -> None:
+    def _save(self) -> bool:
+        """Try to write the file. A failure must not cost the fit that it was to protect."""
         from bayesnets.io import files, packing
 
         assert self._path is not None
         loops = {str(n): loop._replace(pieces=[loop.records]) for n, loop in self._loops.items()}
-        files.write(self._path, "checkpoint", {"loops": packing.pack(loops)}, self._identity)
-        self._saved_at = time.monotonic()
+        try:
+            files.write(self._path, "checkpoint", {"loops": packing.pack(loops)}, self._identity)
+        except (OSError, MemoryError) as error:
+            if not self._has_warned:
+                message = f"The checkpoint was not saved, and later saves may fail too. {error}"
+                warnings.warn(f"{message} The fit is not affected.", stacklevel=2)
+            self._has_warned = True
+            return False
+        finally:
+            self._saved_at = time.monotonic()
+        return True
+
+
+def _changes(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Name what differs between the identities of two fits."""
+    changed = [key for key in ("seed", "data", "settings") if then[key] != now[key]]
+    for python, options in now["code"].items():
+        if then.get("code", {}).get(python, options) != options:
+            changed.append("code or values in the method's options")
+    if "probes" not in then:  # it knows the model by a hash, and by five digits of one density
+        (weights, density), (ours, own) = then[MODEL], now[MODEL]
+        is_close = density == own or math.isclose(float(density), float(own), rel_tol=1.1e-4)
+        return changed if weights == ours and is_close else [*changed, MODEL]
+    terms = [] if changed else differing(then["probes"], now["probes"])
+    return [f"{MODEL}: see {', '.join(terms[:3])}"] if terms else changed
 
 
 def digest(trees: Iterable[Any]) -> str:

@@ -132,7 +132,7 @@ def test_a_checkpoint_from_another_fit_is_refused_and_kept(change, message, tmp_
     assert options["checkpoint"].read_bytes() == before
 
 
-def test_a_full_disk_leaves_the_earlier_checkpoint_whole(interrupt, tmp_path, monkeypatch):
+def test_a_full_disk_costs_neither_the_fit_nor_the_file(interrupt, tmp_path, monkeypatch):
     options = {"method": MAP(steps=8), "checkpoint": tmp_path / "run.nc", "checkpoint_interval": 0}
     interrupt(4)
     with pytest.raises(KeyboardInterrupt):
@@ -145,8 +145,10 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(interrupt, tmp_path, mo
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
-        with pytest.raises(OSError, match="No space"):
-            fit(small_bnn(), X, Y, **options)
+        with pytest.warns(UserWarning, match="not saved.*No space") as heard:
+            unsaved = fit(small_bnn(), X, Y, **options)
+    assert len(heard) == 1
+    np.testing.assert_equal(outcome(unsaved), outcome(fit(small_bnn(), X, Y, method=MAP(steps=8))))
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
     np.testing.assert_equal(
         outcome(fit(small_bnn(), X, Y, **options)),
