@@ -27,7 +27,7 @@ TRAINING = "training."
 
 _CAUGHT = {
     *(torch._is_all_true, F.batch_norm, F.instance_norm, F.embedding, F.embedding_bag),
-    *dropouts.USUAL_FORMS,
+    *(torch._weight_norm, *dropouts.USUAL_FORMS),
 }
 _CAUGHT_IN_TRAINING = {
     *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
@@ -148,6 +148,8 @@ class Layers(TorchFunctionMode):
             return self._instance_norm(*args, **kwargs)
         if func in (F.embedding, F.embedding_bag):
             return _embedding(func, *args, **kwargs)
+        if func is torch._weight_norm:
+            return _weight_norm(*args, **kwargs)
         drop = partial(self._dropout, dropouts.Form())
         if func is F.scaled_dot_product_attention:
             return dropouts.attention(drop, *args, **kwargs)
@@ -230,6 +232,12 @@ def _fitted(name: str, mask: Tensor, input: Tensor) -> Tensor:
             f"{tuple(input.shape)}. Pad sequences and images to the size used at fitting."
         )
     return mask
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """Torch's fused kernel can be neither mapped over draws nor compiled."""
+    others = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]  # -1 is for all
+    return v * (g / (torch.linalg.vector_norm(v, 2, others, True) if others else v.abs()))
 
 
 def _embedding(func: Callable, input: Tensor, weight: Tensor, **options: Any) -> Tensor:

@@ -33,7 +33,7 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
         attributes["forward"] = own["_modules"]["_orig_mod"]
     elif isinstance(module, nn.DataParallel):
         attributes["device_ids"] = []
-    elif (own["_forward_pre_hooks"] or type(module) is _SpectralNorm) and _spectral_norms(module):
+    elif (own["_forward_pre_hooks"] or type(module) is _SpectralNorm) and spectral_norms(module):
         attributes["_forward_pre_hooks"] = {-1: _find_singular_vectors} | own["_forward_pre_hooks"]
         attributes["_buffers"] = dict(own["_buffers"])
     return attributes
@@ -43,14 +43,14 @@ def trailing_vectors(modules: nn.Module) -> list[Tensor]:
     """Return the left singular vectors that spectral norm keeps for trainable weights."""
     vectors = []
     for path, module in (named := dict(modules.named_modules())).items():
-        for norm, left, _ in _spectral_norms(module):
+        for norm, left, _ in spectral_norms(module):
             owner = named[path.rpartition(".")[0]] if norm is module else module
             if any(weight.requires_grad for weight in owner.parameters()):
                 vectors.append(getattr(module, left))
     return vectors
 
 
-def _spectral_norms(module: nn.Module) -> list[tuple[Any, str, str]]:
+def spectral_norms(module: nn.Module) -> list[tuple[Any, str, str]]:
     """Return each norm, in either of torch's forms, with the names of its two vectors."""
     if isinstance(module, _SpectralNorm):
         return [(module, "_u", "_v")] if "_u" in module._buffers else []
@@ -60,7 +60,7 @@ def _spectral_norms(module: nn.Module) -> list[tuple[Any, str, str]]:
 
 def _find_singular_vectors(module: Any, args: tuple) -> None:
     """Where the left vector is zero, put in those of the present weight. Stored ones are kept."""
-    for norm, left, right in _spectral_norms(module):
+    for norm, left, right in spectral_norms(module):
         weight = args[0] if norm is module else getattr(module, f"{norm.name}_orig")
         matrix = weight.detach().movedim(norm.dim, 0).flatten(1)
         is_stored = module._buffers[left].abs().sum() > 0

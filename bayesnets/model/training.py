@@ -1,17 +1,19 @@
 """Find what modules would do in training mode, in which they are not otherwise run."""
 
 import random
+import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
 from inspect import unwrap
 from types import CodeType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from bayesnets.model.layers import TRAINING, Layers
 from bayesnets.model.modules import Modules, users_name
+from bayesnets.model.plain import spectral_norms
 from bayesnets.model.replay import Replay
 from bayesnets.model.shortcuts import agree
 from bayesnets.process import seeded
@@ -20,7 +22,14 @@ Run = Callable[[Mapping[str, Tensor], Layers], Replay]  # at these constants
 
 # In training mode, these only drop out.
 _DROPPING = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RNNBase)
-_HIDDEN_IN_SCRIPT = ("Dropout", "BatchNorm", "InstanceNorm", "RReLU")
+
+
+class _Trial(NamedTuple):
+    """The rates of a run's dropout, its rows' log-likelihoods, and its generators' last states."""
+
+    rates: list[float]
+    terms: Tensor
+    generators: list
 
 
 class TrainingMode:
@@ -37,13 +46,14 @@ class TrainingMode:
     ) -> None:
         self._constants, self._run, self._device = constants, run, device
         self._modules = dict(modules.named_modules())
-        self._asking = [path for path, m in self._modules.items() if _reads_flag(type(m))]
+        asking = set(filter(_reads_flag, set(map(type, self._modules.values()))))
+        self._asking = [path for path, module in self._modules.items() if type(module) in asking]
 
     def warn(self) -> None:
         """Name the modules that are in training mode, and that a fit will not treat as such."""
         training = [path for path, module in self._modules.items() if module.training]
         paths = self._different([path for path in self._asking if path in training])
-        if paths := paths + self._scripted(training, _HIDDEN_IN_SCRIPT):
+        if paths := paths + self._scripted(training, r'name="training"'):
             warnings.warn(
                 f"These modules act differently in training mode, but are fitted in evaluation "
                 f"mode: {self._names(paths)}. To accept that, call .eval() on them. Or train the "
@@ -54,19 +64,25 @@ class TrainingMode:
 
     def with_dropout(self) -> dict[str, Tensor]:
         """Return the constants that put in training mode all modules which then only drop out."""
-        different = self._different(self._asking)
-        paths = [
+        dropping = [path for path, module in self._modules.items() if isinstance(module, _DROPPING)]
+        asking, usual = self._asking, self._trial(dropping + self._asking)
+        anyone = [path for path, module in self._modules.items() if not _keeps_state(module)]
+        if self._trial(anyone).rates != usual.rates:  # a flag is read from outside its class
+            asking = anyone
+        different = self._different(asking)
+        paths = dropping + [path for path in asking if path not in different]
+        usual = self._trial(paths) if different else usual
+        hiding = [
             path
-            for path, module in self._modules.items()
-            if isinstance(module, _DROPPING) or (path in self._asking and path not in different)
+            for path in different
+            if (trial := self._trial([*paths, path])).rates != usual.rates
+            or (trial.generators != usual.generators and type(self._modules[path]) is not nn.RReLU)
         ]
-        usual = self._trial(paths)[0] if different else None
-        hiding = [path for path in different if self._trial([*paths, path])[0] != usual]
-        if hiding := hiding + self._scripted(self._modules, ["Dropout"]):
+        if hiding := hiding + self._scripted(self._modules, r"aten::\w*dropout"):
             warnings.warn(
                 f"The dropout in {self._names(hiding)} stays off, because such a module is "
-                "scripted, or does more than drop out in training mode. Use nn.Dropout in a module "
-                "that is not scripted, outside any `if self.training`.",
+                "scripted, tosses its own coins, or does more than drop out in training mode. Use "
+                "nn.Dropout, outside any script and any `if self.training`.",
                 stacklevel=6,
             )
         return self._flags(paths)
@@ -75,17 +91,16 @@ class TrainingMode:
         """Return those in which training mode changes the answer, or draws other random numbers."""
 
         def differ(some: list[str]) -> bool:
-            _, terms, generators = self._trial(some)
-            return generators != usual_generators or not agree(terms, usual_terms)
+            trial = self._trial(some)
+            return trial.generators != usual.generators or not agree(trial.terms, usual.terms)
 
         if not paths:
             return []
-        _, usual_terms, usual_generators = self._trial([])
+        usual = self._trial([])
         return ([path for path in paths if differ([path])] or paths) if differ(paths) else []
 
     @torch.no_grad()
-    def _trial(self, paths: list[str]) -> tuple[list[float], Tensor, list]:
-        """Return the rates of dropout, the rows' log-likelihoods, and the generators' states."""
+    def _trial(self, paths: list[str]) -> _Trial:
         values = {name: value.clone() for name, value in self._constants.items()}
         values |= self._flags(paths)
         layers, cards = Layers(values), [self._device] if self._device.type == "cuda" else []
@@ -99,18 +114,20 @@ class TrainingMode:
             generators = [random.getstate() == before, *(s.numpy().tobytes() for s in states)]
             if not generators[0]:
                 random.setstate(before)
-        return [call.rate for call in layers.dropouts if call.is_on], terms, generators
+        return _Trial([call.rate for call in layers.dropouts if call.is_on], terms, generators)
 
     def _flags(self, paths: list[str]) -> dict[str, Tensor]:
         return {TRAINING + path: torch.ones((), device=self._device) for path in ["", *paths]}
 
-    def _scripted(self, paths: Collection[str], kinds: Collection[str]) -> list[str]:
-        return [
+    def _scripted(self, paths: Iterable[str], pattern: str) -> list[str]:
+        """Return the innermost scripted modules whose code, with all that it calls, matches."""
+        found = [
             path
             for path in paths
             if isinstance(module := self._modules[path], torch.jit.ScriptModule)
-            and any(kind in _kind(module) for kind in kinds)
+            and re.search(pattern, str(getattr(module, "inlined_graph", "")))
         ]
+        return [path for path in found if not any(p.startswith(f"{path}.") for p in found)]
 
     def _names(self, paths: list[str]) -> str:
         return ", ".join(f"{users_name(p)!r} ({_kind(self._modules[p])})" for p in paths)
@@ -120,9 +137,14 @@ def _kind(module: nn.Module) -> str:
     return getattr(module, "original_name", type(module).__name__)
 
 
-@cache
+def _keeps_state(module: nn.Module) -> bool:
+    """Tell whether a module must stay in evaluation mode, whatever a trial shows."""
+    kinds = nn.modules.batchnorm._NormBase, torch.jit.ScriptModule
+    return isinstance(module, kinds) or bool(spectral_norms(module))
+
+
 def _reads_flag(kind: type) -> bool:
-    """Tell whether a class mentions ``training``. Of torch's own, only RReLU is not seen to."""
+    """Tell whether a class mentions ``training``. Torch's own are provided for, but for RReLU."""
     owners = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
     members = [getattr(m, "fget", m) for base in owners for m in vars(base).values()]
     codes = [getattr(unwrap(m), "__code__", None) for m in members if callable(m)]

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import bayesnets as bn
 from bayesnets.infer import Dropout
 from bayesnets.model import dropouts
-from tests.model.networks import Calls, state_of
+from tests.model.networks import Calls, quietly, state_of
 from tests.problems import fit, seeded
 
 X = seeded(torch.randn, 6, 8) + 1
@@ -67,6 +67,7 @@ FORMS = {
     "off on purpose": lambda: Calls(lambda _, x: F.dropout(F.dropout(x, 0.8, False), 0.2)),
     "guarded": lambda: nn.Sequential(Guarded(), nn.Dropout(0.02)),
     "squeezed": lambda: nn.Sequential(nn.Dropout(0.3), Calls(lambda _, x: x.squeeze().cumsum(1))),
+    "flag read elsewhere": lambda: Calls(lambda self, x: F.dropout(x, 0.3, self.training)),
     "dot product": Attention,
     **{
         f"attention, need_weights={need}": lambda need=need: on_steps(
@@ -142,13 +143,20 @@ def test_packed_sequences_pass_through_the_same_layers():
     assert fitted(net, draws=5).predict(X).draw_means.std(0).min() > 0
 
 
-def test_dropout_that_comes_with_other_changes_is_named():
-    class Mixed(nn.Module):
-        def forward(self, x):
-            return F.dropout(x + torch.randn_like(x), 0.3) if self.training else x
+class Mixed(nn.Module):
+    def forward(self, x):
+        return F.dropout(2 * x, 0.3) if self.training else x
 
-    with pytest.warns(UserWarning, match=r"dropout in '0.0' \(Mixed\) stays off"):
-        fitted(around(lambda: nn.Sequential(Mixed(), nn.Dropout(0.1))).eval())
+
+class OwnCoins(nn.Module):
+    def forward(self, x):
+        return x * (torch.rand_like(x) > 0.3) / 0.7 if self.training else x
+
+
+@pytest.mark.parametrize("make", [Mixed, OwnCoins, lambda: quietly(torch.jit.script, Guarded())])
+def test_dropout_that_stays_off_is_named(make):
+    with pytest.warns(UserWarning, match=r"dropout in '0.0' \(\w+\) stays off"):
+        fitted(around(lambda: nn.Sequential(make(), nn.Dropout(0.1))).eval())
 
 
 def test_dropout_behind_the_flag_is_no_cause_for_a_warning():

@@ -78,6 +78,8 @@ BLOCKS = {
     "spectral norm": lambda: parametrizations.spectral_norm(linear(), n_power_iterations=500),
     "spectral hook": lambda: nn.utils.spectral_norm(linear(), n_power_iterations=500),
     "weight norm": lambda: parametrizations.weight_norm(linear()),
+    "whole weight norm": lambda: parametrizations.weight_norm(linear(), dim=None),
+    "bias norm": lambda: parametrizations.weight_norm(linear(), "bias"),
     "weight hook": lambda: quietly(nn.utils.weight_norm, linear()),
     "orthogonal": lambda: parametrizations.orthogonal(linear()),
     "pruned": lambda: prune.random_unstructured(linear(), "weight", 0.3),

@@ -93,7 +93,9 @@ def test_every_method_takes_an_awkward_network(name):
 
 
 def test_the_engines_agree_on_an_awkward_network():
-    model = regression(network(["in place", "checkpoint", "reentrant checkpoint", "spectral hook"]))
+    model = regression(
+        network(["in place", "weight norm", "checkpoint", "reentrant checkpoint", "spectral hook"])
+    )
     eager, compiled = (
         fit(model, X, Y, method=MAP(steps=10), engine=engine).predict(X).mean
         for engine in ("eager", "compiled")
