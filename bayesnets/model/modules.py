@@ -1,6 +1,7 @@
 """The torch modules that a Pyro function calls, borrowed for a run and handed back unchanged."""
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -107,8 +108,10 @@ class Modules(nn.Module):
 
         self._is_discovering = True
         try:
-            with undo, register_module_forward_pre_hook(adopt), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
+            with undo, register_module_forward_pre_hook(adopt):
+                if "torch._dynamo" in sys.modules:  # the filters, too, are the whole process's
+                    undo.enter_context(warnings.catch_warnings())
+                    warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
                 keep(self)
                 yield
         finally:
