@@ -37,7 +37,7 @@ def brief(name, **options):
     return method(name, **_BRIEF | options)
 
 
-def fit(model, x, y=None, **options):
+def fit(model, x=None, y=None, **options):
     """A quiet, seeded fit, which may be too short to converge."""
     with warnings.catch_warnings(action="ignore", category=bn.errors.ConvergenceWarning):
         return bn.fit(model, x, y, **{"seed": 0, "progress": False} | options)

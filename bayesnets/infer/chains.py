@@ -108,21 +108,29 @@ def from_chains(
         )
     if thetas.shape[1] >= 8:
         r_hat, size = _mixing(problem, result)
+        judged, table = "predictions", "posterior.diagnostics(x)"
+        if not problem.model.has_rows:
+            judged, table = "sites", "az.summary(posterior.to_arviz())"
         # A lone chain has no other mode to excuse a drift.
         is_drifting = len(thetas) == 1 and len(r_hat) and r_hat.median() > 1.2
         if is_drifting or (len(r_hat) and not is_mixed(r_hat, size)):
             _warn(
-                f"The chains have not mixed: predictions have R-hat up to {r_hat.max():.2f}, and "
+                f"The chains have not mixed: {judged} have R-hat up to {r_hat.max():.2f}, and "
                 f"effective sample sizes down to {size.min():.0f}. Run longer chains, and see "
-                "posterior.diagnostics(x)."
+                f"{table}."
             )
     return result
 
 
 def _mixing(problem: Problem, result: FitResult) -> tuple[Tensor, Tensor]:
     """Diagnose predictions: the weights of a network have many equivalent modes."""
-    _, outputs = Predictor(problem.model, result)(range(result.draws.count), problem.some_rows.x)
-    columns = [torch.from_numpy(a).flatten(1)[:, :256] for a in outputs["parameters"].values()]
+    arrays = list(result.draws.stored.values())  # a general model's user reads its sites
+    if problem.model.has_rows:
+        outputs = Predictor(problem.model, result)(range(result.draws.count), problem.some_rows.x)[
+            1
+        ]
+        arrays = list(map(torch.from_numpy, outputs["parameters"].values()))
+    columns = [array.reshape(len(array), -1)[:, :256].cpu() for array in arrays]
     values = torch.cat(columns, 1).double()
     values = values[:, (values != values[0]).any(0) & values.isfinite().all(0)]
     if not values.numel():

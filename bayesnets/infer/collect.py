@@ -84,7 +84,7 @@ def assemble(
         points,
         history={name: record.cpu().numpy() for name, record in history.items()},
         constants=model.constants | density.constants,
-        schema=model.schema,
+        schema=model.schema if model.has_rows else None,
         **fields,
     )
 
@@ -99,8 +99,16 @@ def constrain(problem: Problem, density: Density, thetas: Tensor) -> dict[str, T
         )
     }
     if moving := list(filter(problem.model.has_moving_support, density.sites)):
-        replays = [density.replay(theta, problem.some_rows).latents for theta in thetas]
-        values |= {name: torch.stack([r[name].value for r in replays]) for name in moving}
+
+        def replayed(theta: Tensor) -> list[Tensor]:
+            latents = density.replay(theta, problem.some_rows).latents
+            return [latents[name].value for name in moving]
+
+        try:
+            found = torch.vmap(replayed, chunk_size=256)(thetas)
+        except (RuntimeError, ValueError):  # a branch on a value
+            found = [*map(torch.stack, zip(*map(replayed, thetas), strict=True))]
+        values |= dict(zip(moving, found, strict=True))
     return values
 
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,18 +12,23 @@ import torch
 from torch.utils.data import DataLoader
 
 from bayesnets.infer.identity import identity_of
-from bayesnets.infer.method import Method, as_method, extension_of
+from bayesnets.infer.method import METHODS, Method, as_method, extension_of
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.raw_targets import check_reached
 from bayesnets.infer.start import Start, initial
 from bayesnets.infer.stopping import Validation
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
-from bayesnets.model.shortcuts import agree
+from bayesnets.model.general.arguments import Call
+from bayesnets.model.general.bound import GeneralModel, bind
+from bayesnets.model.inputs import Schema
+from bayesnets.model.reading import NOTHING_OBSERVED
+from bayesnets.model.shortcuts import Point, agree
 from bayesnets.model.sites import Role
+from bayesnets.nn.bnn import BNN
 from bayesnets.options import check_choice, check_count
 from bayesnets.posterior.binding import extended
-from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.draws import FitResult, Outline
 from bayesnets.posterior.posterior import Posterior
 from bayesnets.runtime.checkpoint import Checkpoint
 from bayesnets.runtime.data import Data, Stream, Table, first_batch
@@ -40,9 +45,11 @@ _MAKE_IT_A_SUM = "Compute such numbers beforehand, and keep factors inside the d
 
 def fit(
     model: Callable,
-    x: Any,
+    x: Any = None,
     y: Any = None,
     *,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
     method: Method | str,
     init: Posterior | Literal["trained"] | None = None,
     seed: int | None = None,
@@ -62,10 +69,13 @@ def fit(
     Parameters
     ----------
     model
-        A ``BNN``, or any Pyro model ``model(x, y=None)`` with one observed site.
+        A ``BNN``, or any Pyro model.
     x, y
         Tensors, arrays or frames, with rows first. ``x`` may be a dict of row-aligned arrays, or a
-        DataLoader of ``(x, y)`` pairs with ``y`` left out, or of dicts whose target ``y`` names.
+        DataLoader of ``(x, y)`` pairs with ``y`` left out. ``y`` may name a column or a key of
+        ``x`` or of its batches, or be a dict for several observed sites.
+    args, kwargs
+        The model's arguments, in place of ``x`` and ``y``, as for Pyro's ``MCMC.run``.
     method
         An instance from ``bayesnets.infer``, or its name for its defaults.
     init
@@ -115,8 +125,7 @@ def fit(
     streamed = isinstance(x, DataLoader)
     if streamed and (not isinstance(y, str | None) or sample_weight is not None):
         raise ValueError("A DataLoader brings its own targets: leave out y and sample_weight.")
-    if not streamed and y is None:
-        raise ValueError("y is missing. It may be left out only when x is a DataLoader.")
+    call = Call.of(x, None if streamed else y, args, kwargs)
     if validation is not None and (
         not isinstance(validation, tuple | list) or len(validation) != 2
     ):
@@ -137,29 +146,81 @@ def fit(
     loading = (root / "loader").as_default(torch.device("cpu")) if streamed else nullcontext()
     with loading, torch.inference_mode(False):
         x = Loader(x, y) if streamed else x
-        rows = first_batch(x) if streamed else (x, y)
-        bind = partial(BoundModel, extended(model, extension), *rows, device, schema, constants)
-        bound = bind()
-        data = Stream(x, bound.batch) if streamed else Table.of(bound, x, y, sample_weight)
+        call = Call(*first_batch(x)) if streamed else call
+        rebind = partial(_bind, extended(model, extension), call, device, schema, constants)
+        bound = rebind(must_have_rows=streamed)
+        rows: tuple[Any, Any] = call.rows(bound.function) or (None, None)
+        if not bound.has_rows:
+            _check_general(method, sample_weight, validation)
+        data = Stream(x, bound.batch) if streamed else Table.of(bound, *rows, sample_weight)
         _check_model(bound, method, data)
         held_out = (
             None if validation is None else Validation(Table.of(bound, *validation), patience)
         )
         for each in (data, *([held_out.rows] if held_out else [])):
-            _run_every_row(bound, each)
+            if bound.has_rows:  # a general model was run as it was bound
+                _run_every_row(bound, each)
         runner = Runner(data, root, engine, progress, journal, refitting=start.is_warm)
         problem = Problem(model, bound, data, runner, root, start, held_out)
         with journal.guarding(partial(identity_of, problem, method, engine), bound.device):
             result = _solve(problem, method)
             # The shortcuts were tried at points that were chosen blindly. These are what matter.
             if not bound.holds_at(draws := _some_draws(bound, result), *rows):
-                bound = bind(also_at=draws)
+                bound = rebind(streamed, also_at=draws)
                 _check_model(bound, method, data)
                 result = _solve(replace(problem, model=bound), method)
     info = result.info | ({"row_wise": False} if bound.shortcuts.mixes_rows else {})
     named: dict[str, Any] = {"method": method.name, "engine": runner.engine_used, "info": info}
     named["extent"] = result.schema and data.extent
-    return Posterior(model, replace(result, extension=extension, **named), bound)
+    named |= {"extension": extension, "outline": _outline(bound, call)}
+    return Posterior(model, replace(result, **named), bound)
+
+
+def _bind(
+    function: Callable,
+    call: Call,
+    device: torch.device | str | None,
+    schema: Schema | None,
+    constants: dict[str, torch.Tensor] | None,
+    must_have_rows: bool,
+    also_at: Sequence[Point] = (),
+) -> BoundModel:
+    def by_rows(x: Any, y: Any) -> BoundModel:
+        if y is None:
+            raise ValueError("y is missing. It may be left out only when x is a DataLoader.")
+        return BoundModel(function, x, y, device, schema, constants, also_at)
+
+    def in_general() -> GeneralModel:
+        if isinstance(function, BNN):
+            raise ValueError("A BNN takes rows: pass x and y, with one array as y.")
+        model = GeneralModel(function, call, device, constants, also_at)
+        if call.x is not None and not model.first.observations and not model.first.factors:
+            raise ValueError(f"{NOTHING_OBSERVED} Or pass the y that it observes.")
+        _run_every_row(model, Table.of(model, None, None))
+        return model
+
+    if must_have_rows or (isinstance(function, BNN) and call.x is not None and call.rows(function)):
+        return by_rows(call.x, call.y)
+    return bind(function, call, by_rows, in_general)
+
+
+def _outline(model: BoundModel, call: Call) -> Outline:
+    if not isinstance(model, GeneralModel):
+        return Outline([model.observed], model.observed, model.plates)
+    seen, target = model.first.observations, None
+    if (
+        call.x is not None
+        and isinstance(y := model.arguments[0][-1], torch.Tensor)
+        and call.y is not None
+    ):
+        same = [
+            n
+            for n, o in seen.items()
+            if o.value.numel() == y.numel() and agree(o.value.flatten(), y.flatten().to(o.value))
+        ]
+        target = same[0] if same else ""
+    columns = list(map(str, call.x.columns)) if hasattr(call.x, "columns") else None
+    return Outline(list(seen), target, model.plates, False, not any(model.arguments), columns)
 
 
 def _solve(problem: Problem, method: Method) -> FitResult:
@@ -175,6 +236,22 @@ def _solve(problem: Problem, method: Method) -> FitResult:
 def _some_draws(model: BoundModel, result: FitResult) -> list[dict[str, torch.Tensor]]:
     numbers = {0, result.draws.count // 2, result.draws.count - 1} if model.may_surprise else ()
     return [model.placed(result.values(number)) for number in numbers]
+
+
+def _check_general(method: Method, sample_weight: Any, validation: Any) -> None:
+    """Refuse what tells rows apart, for a model that has none."""
+    able = sorted(name for name, kind in METHODS.items() if not kind.needs_rows)
+    options = {
+        name: getattr(method, name, None) for name in ("batch_size", "bootstrap", "adversarial")
+    }
+    options |= {"sample_weight": sample_weight is not None, "validation": validation is not None}
+    options |= {"loss='brier'": getattr(method, "loss", None) == "brier"}
+    asked = [f"method={method.name!r}"] * method.needs_rows + [n for n, on in options.items() if on]
+    if asked:
+        raise ValueError(
+            f"{asked[0]} needs a model(x, y) of independent rows, with one observed site and only "
+            f"shared, continuous latents, and this is not one. Use one of {able} on all the data."
+        )
 
 
 def _check_model(model: BoundModel, method: Method, data: Data) -> None:
@@ -209,7 +286,8 @@ def _run_every_row(model: BoundModel, data: Data) -> None:
             model.rows_per_pass() if model.shortcuts.minibatches else len(data)
         ):
             replay = density.replay(theta, batch, validate=True)
-            replay.observation.check_support()
+            for observation in replay.observations.values():
+                observation.check_support()
             priors.append(density.log_prior(theta, replay))
             if not (density.log_likelihood(replay, batch) + priors[-1]).isfinite():
                 raise ValueError(

@@ -4,5 +4,5 @@
 given values, around its ``modules`` and their ``layers``, and scores an ``observation``. A first
 run, ``discovery``, finds the ``sites``, their ``provenance`` and the ``structure``; ``shortcuts``
 are then compared with the definition. ``bound`` holds all that, and ``density`` is its log density
-over one flat vector.
+over one flat vector. ``general`` binds the models that are not made of independent rows.
 """

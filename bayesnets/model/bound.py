@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from bayesnets.model.layers import Layers, running_statistics
 from bayesnets.model.program import Program
 from bayesnets.model.provenance import Provenance
 from bayesnets.model.reading import NOTHING_OBSERVED, NUMBERS_AT_ONCE, Reading
-from bayesnets.model.replay import Replay
+from bayesnets.model.replay import NotByRowsError, Replay
 from bayesnets.model.shortcuts import FAILURES, Derandomised, Point, Shortcuts, agree, spread_points
 from bayesnets.model.sites import Role, elementwise
 from bayesnets.model.structure import Structure
@@ -26,7 +25,9 @@ from bayesnets.process import seeded
 
 
 class BoundModel:
-    """A Pyro function ``model(x, y=None)`` with one observed site.
+    """A Pyro function ``model(x, y=None)`` with one observed site, whose rows are independent.
+
+    Any other model is refused, and is bound by ``general.GeneralModel`` instead.
 
     Parameters
     ----------
@@ -49,6 +50,8 @@ class BoundModel:
         As in ``Program``.
     observed
         Name of the observed site.
+    plates
+        The size of each plate around each site, outermost first.
     structure, shortcuts
         What the model is made of, and what may stand in for it.
     rows_checked
@@ -63,6 +66,8 @@ class BoundModel:
         Names, among the constants, of the mean and variance of each unfrozen batch norm.
     """
 
+    has_rows = True
+
     def __init__(
         self,
         function: Callable,
@@ -73,8 +78,6 @@ class BoundModel:
         constants: Mapping[str, Tensor] | None = None,
         also_at: Iterable[Point] = (),
     ) -> None:
-        if not callable(function):
-            raise TypeError(f"model must be a BNN or a Pyro model(x, y=None), not {function!r}.")
         self.function, self._reading = function, Reading(function, x, y, device, schema)
         self.schema, self.dtype = self._reading.schema, self._reading.dtype
         self.device = self._reading.device
@@ -186,13 +189,30 @@ class BoundModel:
             plain_kernels(is_recurrent) if is_recurrent or self.structure.attends else nullcontext()
         )
 
-    def _replay(self, values: Point, x: Inputs, free: Point, from_prior: bool = False) -> Replay:
+    def _adopt(self, first: Discovery, constants: Point) -> None:
+        """Take over what the first run revealed."""
+        self._program, self.modules = Program(first), first.modules
+        self.sites, self.constants = self._program.sites, self._program.constants
+        self._after_branch = first.after_branch
+        self.plates = {
+            site: {name: first.plate_sizes[name] for name, axis in plates.items() if axis}
+            for site, plates in first.plates.items()
+            if any(plates.values())
+        }
+        for name, own in self.constants.items():
+            if name in constants and constants[name].shape == own.shape:
+                self.constants[name] = constants[name].to(own)
+
+    def _values(self, values: Point, free: Point) -> Point:
         points = {
             name: transform_to(self.sites[name].support)(value)
             for name, value in free.items()
             if not self.sites[name].is_latent
         }
-        values, rows = {**self.constants, **values, **points}, count_rows(x)
+        return {**self.constants, **values, **points}
+
+    def _replay(self, values: Point, x: Inputs, free: Point, from_prior: bool = False) -> Replay:
+        values, rows = self._values(values, free), count_rows(x)
         return Replay(values, free, rows, self.dtype, self.observed, self._row_factors, from_prior)
 
     def _call(self, call: Callable, replay: Replay, layers: Layers | None, *args: Any) -> Replay:
@@ -211,14 +231,9 @@ class BoundModel:
         self, x: Inputs, y: Tensor | None, some: Any, constants: Point, also_at: Iterable[Point]
     ) -> None:
         first, rows = self._reading.discover(x, y, some)
-        self._program, self.observed = Program(first), _observed_site(first, rows.y)
-        self.sites, self.constants = self._program.sites, self._program.constants
-        self.modules, self._after_branch = first.modules, first.after_branch
+        self._adopt(first, constants)
+        self.observed = _observed_site(first, rows.y)
         self.rows_checked, self.target = first.rows, rows.y[:0]
-        for name, own in self.constants.items():
-            if name in constants and constants[name].shape == own.shape:
-                self.constants[name] = constants[name].to(own)
-
         few = self._find_structure(first, rows)
         near, *far = spread_points(self.sites, branches=bool(first.after_branch))
         self.may_surprise = bool(far)
@@ -235,20 +250,20 @@ class BoundModel:
         """Run the model on another number of rows, and return the fewest that it accepts."""
         self._row_factors: Mapping[str, int] = {}
         few, layers = rows.take(torch.arange(2 if first.rows == 3 else 3) % first.rows), Layers({})
-        generators = _generator_states(self.device)
+        generators = generator_states(self.device)
         try:
             other = self.run(first.values, few.x, few.y, layers=layers)
         except FAILURES:
             few, layers = rows, Layers({})
             other = self.run(first.values, few.x, few.y, layers=layers)
-        is_repeatable = generators == _generator_states(self.device)
+        is_repeatable = generators == generator_states(self.device)
         self.structure = Structure.of(first, other, layers.dropouts, is_repeatable)
         self._row_factors = self.structure.row_factors
         for name, site in self.sites.items():
-            in_plate = first.plates.get(name, set()) & first.plates[self.observed]
-            if site.is_latent and (in_plate or (few is rows and first.rows in site.shape)):
-                self.sites[name] = replace(site, role=Role.PER_ROW)
-        _refuse_roles(self)
+            in_plate = first.plates.get(name, {}).keys() & first.plates[self.observed].keys()
+            is_sized = few is rows and first.rows in site.shape
+            if site.role is Role.SUMMED_OUT or (site.is_latent and (in_plate or is_sized)):
+                raise NotByRowsError(f"The latent site {name!r} is discrete, or a row's own.")
         return few
 
     @torch.no_grad()
@@ -257,10 +272,7 @@ class BoundModel:
         ours, blind = seen.observation, self.run(seen.values, rows.x).observation
         plain = ours._replace(weight=None, factors=None)
         if not agree(plain.by_row(), plain._replace(distribution=blind.distribution).by_row()):
-            raise ValueError(
-                "The observed site's distribution depends on y, which is unknown at prediction. "
-                "Use y only as obs=y, in a mask or in a pyro.factor."
-            )
+            raise NotByRowsError("The observed site's distribution depends on y.")
         with first.provenance as provenance:
             first.row_factors = self._row_factors
             sources = provenance.sources(first.observation.weight, first.observation.factors)
@@ -297,34 +309,18 @@ class _NoStatements(Messenger):
         raise RuntimeError("The model makes Pyro statements of its own.")
 
 
-def _generator_states(device: torch.device) -> list[bytes]:
+def generator_states(device: torch.device) -> list[bytes]:
+    """Return what changes if a model draws random numbers."""
     cards = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
     return [state.numpy().tobytes() for state in (torch.get_rng_state(), *cards)]
 
 
 def _observed_site(first: Discovery, y: Tensor) -> str:
     if not first.observations:
-        raise ValueError(NOTHING_OBSERVED)
+        raise NotByRowsError(NOTHING_OBSERVED)
     ((name, observation),) = first.observations.items()
     seen = observation.value.flatten()
     if len(seen) != y.numel() or not torch.allclose(seen, y.flatten().to(seen)):
-        raise ValueError(
-            f"The site {name!r} observes something other than y, so predictions would not be about "
-            "y. Transform y before fitting, or use a distribution such as LogNormal."
-        )
+        raise NotByRowsError(f"The site {name!r} observes something other than y.")
     observation.check_support()
     return name
-
-
-def _refuse_roles(model: BoundModel) -> None:
-    if names := [name for name, site in model.sites.items() if site.role is Role.DISCRETE]:
-        raise ValueError(
-            f"The latent sites {names} are discrete, and every method here follows gradients. Sum "
-            "them out, for example with MixtureSameFamily."
-        )
-    for name, site in model.sites.items():
-        if site.role is Role.PER_ROW:
-            raise ValueError(
-                f"The latent site {name!r} has shape {tuple(site.shape)}. A site inside the data "
-                "plate cannot carry over to new rows: move it outside the plate."
-            )

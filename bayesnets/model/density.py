@@ -108,7 +108,7 @@ class Density(Layout):
 
     def log_likelihood(self, replay: Replay, batch: Batch) -> Tensor:
         """Return the weighted sum of the terms that belong to rows."""
-        return (batch.weight * replay.observation.by_row()).sum()
+        return replay.log_likelihood(batch.weight)
 
     def log_prior(self, theta: Tensor, replay: Replay, *, jacobian: bool = True) -> Tensor:
         """Return the sum of the terms that belong to no row."""

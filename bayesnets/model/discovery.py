@@ -10,7 +10,7 @@ from torch.distributions import Distribution, biject_to, constraints, transform_
 
 from bayesnets.model.inputs import Inputs, count_rows
 from bayesnets.model.layers import validation_set_to
-from bayesnets.model.modules import Modules, copy_to, on_device
+from bayesnets.model.modules import HALVES, Modules, copy_to, on_device
 from bayesnets.model.provenance import Provenance
 from bayesnets.model.replay import Message, Replay
 from bayesnets.model.sites import Role, Site, is_unconstrained, shape_of, support_of
@@ -30,7 +30,9 @@ class Discovery(Replay):
     provenance
         What was computed from a ``"site"``, from ``"x"`` and from ``"y"``.
     plates
-        The names of the plates around each statement.
+        The plates around each statement, outermost first, each with its axis: None for a loop.
+    plate_sizes
+        By name.
     after_branch
         The statements that Python made after it had read a site's value.
     """
@@ -48,23 +50,32 @@ class Discovery(Replay):
         self.modules, self.device = Modules(function), device
         self.provenance = Provenance({}, validate)
         self.sites: dict[str, Site] = {}
-        self.plates: dict[str, set[str]] = {}
+        self.plates: dict[str, dict[str, int | None]] = {}
+        self.plate_sizes: dict[str, int] = {}
         self.after_branch: set[str] = set()
         self.registered: dict[int, str] = {}  # id of a module's parameter -> its site
         self.replaced: set[int] = set()  # ids of modules' parameters that latents stand in for
         self.provenance.mark(x, "x")
         self.provenance.mark(y, "y")
         with self.modules.borrowed(), self.modules.discovering(), on_device(device):
-            tensors = self.modules.tensors()
-            self.moved = {n: copy_to(device, t) for n, t in tensors.items() if t.device != device}
+            self.moved = {
+                name: copy_to(device, tensor)
+                for name, tensor in self.modules.tensors().items()
+                if tensor.device != device or tensor.dtype in HALVES
+            }
             with validation_set_to(validate), self, self.provenance:
                 self.modules.run(self.moved, x, y)
 
     def _pyro_sample(self, msg: Message) -> None:
-        self.plates[msg["name"]] = {plate.name for plate in msg["cond_indep_stack"]}
+        self._note_plates(msg)
         if "site" in self.provenance.escaped:
             self.after_branch.add(msg["name"])
         super()._pyro_sample(msg)
+
+    def _note_plates(self, msg: Message) -> None:
+        plates = sorted(msg["cond_indep_stack"], key=lambda plate: plate.dim or 0)
+        self.plates[msg["name"]] = {plate.name: plate.dim for plate in plates}
+        self.plate_sizes |= {plate.name: plate.size for plate in plates}
 
     def _point(self, msg: Message) -> Tensor:
         name = msg["name"]
@@ -92,9 +103,10 @@ class Discovery(Replay):
         role, spread = Role.INDEX if hints.get("index") else Role.GLOBAL, 0.0
         with torch._C.DisableTorchFunction(), torch.no_grad():
             if support.is_discrete:
-                role = Role.DISCRETE
+                role = Role.SUMMED_OUT
                 start = value = prior.sample()
             else:
+                _check_link(name, support)
                 if given is None:
                     start, spread = _typical_range(prior)
                 else:
@@ -109,6 +121,16 @@ class Discovery(Replay):
         self.sites[site.name], self.values[site.name] = site, value
         self.provenance.mark(value, "site")
         return value
+
+
+def _check_link(name: str, support: constraints.Constraint) -> None:
+    try:
+        biject_to(support)
+    except NotImplementedError:
+        raise ValueError(
+            f"The latent site {name!r} has the support {support}, which torch cannot map to the "
+            "real numbers. Build it from other sites: a covariance from LKJCholesky and scales."
+        ) from None
 
 
 def _typical_range(prior: Distribution) -> tuple[Tensor, float]:

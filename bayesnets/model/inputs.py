@@ -173,15 +173,16 @@ class Schema:
             raise ValueError("x is an empty dict.")
         return cls({key: Field.of(part, _label(key)) for key, part in _named(x).items()})
 
-    def readings(self) -> Iterator["Schema"]:
+    def readings(self, x: Any) -> Iterator["Schema"]:
         """Yield the ways to read the input, likeliest first.
 
         Integers may be measurements or indices, and a vector may be a table with one column. Only
-        the model can say which.
+        the model can say which. Those that float32 would round stay integers if they can.
         """
         whole = [key for key, field in self.fields.items() if field.kind != "float"]
         choices = [keys for n in range(len(whole) + 1) for keys in combinations(whole[:4], n)]
-        for as_floats in reversed(choices) if "" in self.fields else choices:
+        are_small = "" in whole and as_tensor(x, "x").long().abs().max() <= 2**24
+        for as_floats in reversed(choices) if are_small else choices:
             fields = {
                 key: replace(field, kind="float") if key in as_floats else field
                 for key, field in self.fields.items()

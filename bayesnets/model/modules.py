@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from bayesnets.model.plain import plain_attributes, plain_calls
 from bayesnets.process import LOCK
 
+HALVES = torch.float16, torch.bfloat16  # too coarse for a density, so they are widened
+
 
 class Modules(nn.Module):
     """A Pyro function together with the modules that it calls, wherever it keeps them.
@@ -235,6 +237,6 @@ def on_device(device: torch.device) -> AbstractContextManager:
 
 
 def copy_to(device: torch.device, tensor: Tensor) -> Tensor:
-    """Return a new tensor object; on the same device, it shares the memory."""
-    alias = tensor.detach().to(device)
+    """Return a new tensor object, of at least single precision. It shares memory if it can."""
+    alias = tensor.detach().to(device, torch.float32 if tensor.dtype in HALVES else None)
     return nn.Parameter(alias, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else alias

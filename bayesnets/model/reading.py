@@ -42,7 +42,7 @@ class Reading:
         given = [part for part in parts(x) if isinstance(part, Tensor)]
         home = next((tensor.device for tensor in owned + given), "cpu")
         self.device = torch.empty(0, device=device or home).device  # "cuda" gains its index
-        dtypes, schemas = _dtypes(owned, given), [schema] if schema else Schema.of(x).readings()
+        dtypes, schemas = _dtypes(owned, given), [schema] if schema else Schema.of(x).readings(x)
         failures: dict[int, Exception] = {}
         for is_pilot, self.schema, self.dtype in product((True, False), schemas, dtypes):
             inputs = self.schema.convert(x, self.dtype, self.device)
@@ -104,6 +104,6 @@ class Reading:
 def _dtypes(owned: list[Tensor], given: list[Tensor]) -> list[torch.dtype]:
     """A module decides the dtype; a bare function reveals its own only by running."""
     if floats := [tensor.dtype for tensor in owned if tensor.is_floating_point()]:
-        return floats[:1]
+        return [torch.promote_types(floats[0], torch.float32)]  # half precision is widened
     offered = [tensor.dtype for tensor in given if tensor.dtype == torch.float64]
     return list(dict.fromkeys([*offered, torch.get_default_dtype(), torch.float64, torch.float32]))

@@ -27,6 +27,14 @@ Message = Any  # Pyro's description of one statement
 _DIRECT: ContextVar["Replay | None"] = ContextVar("direct replay", default=None)
 
 
+class NotByRowsError(ValueError):
+    """The model is not one of independent rows with one observed site, so it is a general one."""
+
+
+class TargetShapeError(ValueError):
+    """A row's targets lack the shape of its distribution, although Pyro may broadcast them."""
+
+
 class Statement(NamedTuple):
     """A latent site or a factor. ``weight`` is its scale times its mask; None stands for one."""
 
@@ -89,6 +97,10 @@ class Replay(Messenger):
         terms = [self.factor_by_row(name) for name in self.factors if name in self.row_factors]
         return observation._replace(factors=sum(terms[1:], terms[0]) if terms else None)
 
+    def log_likelihood(self, weight: Tensor) -> Tensor:
+        """Return the sum of the terms that belong to rows, given each row's weight."""
+        return (weight * self.observation.by_row()).sum()
+
     def factor_by_row(self, name: str) -> Tensor:
         """Return a factor's terms summed within each row, shape ``(rows,)``."""
         terms = self.factors[name].log_prob()
@@ -108,10 +120,7 @@ class Replay(Messenger):
     def observe(self, name: str, distribution: Any, value: Tensor | None, weight: Any) -> Tensor:
         """Take note of the observed site, and return its value."""
         if self.observations or (value is not None and not value.ndim):
-            raise ValueError(
-                f"The model needs exactly one pyro.sample(..., obs=y), and {name!r} is another. "
-                "Use pyro.factor for any other term."
-            )
+            raise NotByRowsError(f"The model observes {name!r} too, besides y.")
         shape = shape_of(distribution)
         if not shape or (self.rows == 1 and shape[0] != 1):
             distribution = distribution.expand((self.rows, *distribution.batch_shape))
@@ -119,7 +128,8 @@ class Replay(Messenger):
         if value is None:  # nothing is sampled: NaN shows up whatever is computed from the value
             value = torch.full((), torch.nan, dtype=self._dtype).expand(shape)
         if shape[0] != self.rows or _squeezed(value.shape) != _squeezed(shape):
-            raise ValueError(
+            is_about_rows = value.shape[0] == shape[0] == self.rows
+            raise (TargetShapeError if is_about_rows else NotByRowsError)(
                 f"The distribution at {name!r} has shape {tuple(shape)}, but y has shape "
                 f"{tuple(value.shape)}. They must agree, with rows first. Check the network's "
                 "number of outputs, squeeze an output of shape (rows, 1) inside a plate, and size "
@@ -127,10 +137,7 @@ class Replay(Messenger):
             )
         observation = Observation.of(distribution, value.reshape(shape).to(self._dtype), weight)
         if not observation.distribution.batch_shape:
-            raise ValueError(
-                f"The distribution at {name!r} spans all rows as one event. Make rows independent "
-                "given the latent sites."
-            )
+            raise NotByRowsError(f"The distribution at {name!r} spans all rows as one event.")
         self.observations[name] = observation
         return value
 
@@ -171,28 +178,29 @@ class Replay(Messenger):
         elif name in self.values:
             value = self.values[name]
         elif self._from_prior:
-            value = prior.sample().to(self._dtype)
+            value = prior.sample()
+            value = value.to(self._dtype) if value.is_floating_point() else value
         else:
             raise ValueError(
                 f"There is no value for the model's latent site {name!r}. The model must visit "
                 "the same sites on every call."
             )
+        self._check_shape(name, prior, value)
+        return value
+
+    def _check_shape(self, name: str, prior: Distribution, value: Tensor) -> None:
         if value.shape != shape_of(prior):
             raise ValueError(
-                f"The latent site {name!r} has shape {tuple(shape_of(prior))} on these {self.rows} "
-                f"rows, but its value has shape {tuple(value.shape)}. A site that is sized from "
-                "the data cannot carry over to new rows: give it a fixed size."
+                f"The latent site {name!r} has shape {tuple(shape_of(prior))} on these data, but "
+                f"its value has shape {tuple(value.shape)}. A site that is sized from the data "
+                "cannot carry over to new rows: name it in predict's redraw."
             )
-        return value
 
     def _plate(self, msg: Message) -> None:
         plate = msg["fn"]
         if msg["value"] is None:
             if plate.subsample_size not in (None, plate.size, self.rows):
-                raise ValueError(
-                    f"The plate {msg['name']!r} subsamples. Leave out subsample_size, and pass "
-                    "batch_size to the method."
-                )
+                raise NotByRowsError(f"The plate {msg['name']!r} subsamples.")
             msg["value"] = torch.arange(plate.subsample_size or plate.size)
 
     def _weight(self, msg: Message) -> Tensor | None:

@@ -15,7 +15,7 @@ class Role(Enum):
 
     GLOBAL = auto()  # a latent that all rows share
     PER_ROW = auto()  # a latent that belongs to one row
-    DISCRETE = auto()  # a latent that no gradient reaches
+    SUMMED_OUT = auto()  # a discrete latent
     INDEX = auto()  # an epistemic index, which keeps its prior
     POINT = auto()  # a pyro.param, which gets a point estimate
 

@@ -49,8 +49,8 @@ class Structure:
         Numbers per row in the largest activation.
     is_repeatable
         False if the model draws random numbers outside ``pyro.sample``.
-    convolves, attends
-        Whether it has a convolution, and attention.
+    calls
+        The names of the torch functions that it calls.
     """
 
     row_factors: dict[str, int]
@@ -58,8 +58,17 @@ class Structure:
     masks: list[Mask]
     width: int
     is_repeatable: bool
-    convolves: bool
-    attends: bool
+    calls: set[str]
+
+    @property
+    def convolves(self) -> bool:
+        """Whether the model has a convolution."""
+        return bool(self.calls & _CONVOLUTIONS)
+
+    @property
+    def attends(self) -> bool:
+        """Whether the model has attention."""
+        return bool(self.calls & _ATTENTION)
 
     @classmethod
     def of(
@@ -84,8 +93,7 @@ class Structure:
             masks=masks,
             width=width_of(first),
             is_repeatable=is_repeatable,
-            convolves=bool(provenance.calls & _CONVOLUTIONS),
-            attends=bool(provenance.calls & _ATTENTION),
+            calls=provenance.calls,
         )
 
 

@@ -1,6 +1,6 @@
 """A result joined to its model, which is inspected at the first use and kept for later ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, singledispatch
 from typing import TYPE_CHECKING, Any
@@ -9,9 +9,12 @@ import numpy as np
 import torch
 
 from bayesnets.model.bound import BoundModel
+from bayesnets.model.general.arguments import Call
+from bayesnets.model.general.bound import GeneralModel, bind
 from bayesnets.model.inputs import Inputs, count_rows
 from bayesnets.options import check_choice
 from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.general import predict_site
 from bayesnets.posterior.prediction import Predictor
 
 if TYPE_CHECKING:  # it brings xarray, which a fit need not wait for
@@ -44,7 +47,8 @@ class Binding:
     """
 
     def __init__(self, function: Callable, result: FitResult, model: BoundModel | None) -> None:
-        self.function, self.result, self._model = function, result, model
+        self.function, self.result = function, result
+        self._model = model if model and model.has_rows else None
         self.schema, self.device = result.schema, None if model is None else model.device
         self._programs: dict = {}
 
@@ -66,9 +70,62 @@ class Binding:
                     "mixes_rows": True,
                 }
                 model.shortcuts = replace(model.shortcuts, **dropped)
-            _check_shapes(model, result)
+            result.check_sites(model.sites, model.constants)
             self._model, self.schema = model, model.schema
         return model
+
+    def model_of(self, call: Call, observed: str | None = None, by_rows: bool = True) -> BoundModel:
+        """Return the model bound to a call: by rows if it was fitted so, and else in general."""
+        outline, function = self.result.outline, extended(self.function, self.result.extension)
+        if outline.columns and hasattr(call.x, "columns"):
+            if sorted(map(str, call.x.columns)) != sorted(outline.columns):
+                raise ValueError(
+                    f"x has columns {list(call.x.columns)}, but the model was fitted on "
+                    f"{list(outline.columns)}. Pass exactly those."
+                )
+            by_name = {str(column): column for column in call.x.columns}
+            call = call._replace(x=call.x[[by_name[name] for name in outline.columns]])
+
+        def in_general(call: Call = call) -> GeneralModel:
+            if self.schema and call.x is not None:
+                rows = self.model_for(call.x)
+                call = call._replace(x=rows.convert(call.x))
+            options: dict[str, Any] = {"device": self.device, "also_at": None}
+            known = [*outline.observed, *([observed] if observed else [])]
+            model = GeneralModel(function, call, observed=known, **options)
+            last = [name for name in [*model.first.latents][-1:] if name not in self.result.draws]
+            if last and self.result.method == "adopted" and not model.first.observations:
+                return GeneralModel(function, call, observed=last, **options)
+            return model
+
+        if not (by_rows and outline.has_rows):
+            return in_general()
+        if self.schema and (rows := call.rows(function)):
+            return self.model_for(rows[0])
+        return bind(function, call, lambda x, y: self.model_for(x), in_general)
+
+    def predict_site(
+        self,
+        model: GeneralModel,
+        observed: str | None,
+        redraw: Collection[str] | None,
+        draws: int | None,
+        sites: Sequence[str],
+    ) -> "Predictive":
+        """Return the predictive of one observed site of a general model."""
+        from bayesnets.predictive.predictive import Predictive
+
+        names = list(model.first.observations)
+        name = observed or self.result.outline.target or (names[0] if len(names) == 1 else None)
+        if name not in names:
+            raise ValueError(
+                f"Say which site to predict: observed must be one of {names}, not {observed!r}."
+                if names
+                else "The model has no observed site, so there is nothing to predict."
+            )
+        numbers, chains = self._chosen(draws)
+        family, outputs = predict_site(model, self.result, numbers, str(name), redraw, sites)
+        return Predictive(family, chains=chains, **outputs)
 
     def predict(
         self,
@@ -84,7 +141,6 @@ class Binding:
 
         check_choice(engine, "engine", ("eager", "compiled"))
         numbers, chains = self._chosen(draws)
-        sites = [sites] if isinstance(sites, str) else sites
         programs = self._programs if engine == "compiled" else None
         family, outputs = Predictor(model, self.result, sites, programs)(numbers, x)
         rescoring = None
@@ -115,21 +171,3 @@ class Binding:
         is_whole = not like.is_floating_point() and bool((targets % 1 == 0).all())
         targets = targets.to(like.dtype if is_whole else model.dtype)
         return Predictor(model, self.result)(numbers, model.convert(x), targets)[1]["terms"]
-
-
-def _check_shapes(model: BoundModel, result: FitResult) -> None:
-    known = {n: tuple(v.shape) for n, v in (result.points | result.constants).items()}
-    known |= result.draws.shapes
-    wrong = {
-        name: tuple(site.shape)
-        for name, site in model.sites.items()
-        if name not in known or not site.takes(known[name])
-    }
-    if result.constants:
-        wrong |= {n: tuple(v.shape) for n, v in model.constants.items() if known.get(n) != v.shape}
-    if wrong:
-        found = {name: known.get(name, "missing") for name in wrong}
-        raise ValueError(
-            f"These draws are for another model. This one needs the shapes {wrong}, and the "
-            f"posterior has {found}."
-        )

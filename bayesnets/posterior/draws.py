@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bayesnets.limits import check_fits
 from bayesnets.model.inputs import Schema
+from bayesnets.model.sites import Site
 from bayesnets.runtime.extent import Extent
 
 MOST_STORED = 2**24  # numbers in a table of Gaussian draws; a larger one is made on demand
@@ -151,6 +152,31 @@ class Draws(Mapping[str, Tensor]):
         return f"Draws({self.count} of {self.shapes})"
 
 
+class Outline(NamedTuple):
+    """What the fit saw of its model, which a call without targets would not show.
+
+    Attributes
+    ----------
+    observed
+        The observed sites.
+    target
+        The one that observes ``y``: None if there was no ``y``, and empty if no site observes it.
+    plates
+        The size of each plate around each site.
+    has_rows, is_closed
+        Whether it was fitted by rows, and whether it was called with no argument.
+    columns
+        Those of ``x``, if it was a frame and the model is a general one.
+    """
+
+    observed: Sequence[str] = ()
+    target: str | None = None
+    plates: Mapping[str, Mapping[str, int]] = {}
+    has_rows: bool = True
+    is_closed: bool = False
+    columns: Sequence[str] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class FitResult:
     """All that a fit found. ``Posterior`` explains the public fields.
@@ -186,8 +212,28 @@ class FitResult:
     extension: dict[str, Any] | None = None
     schema: Schema | None = None
     extent: Extent | None = None
+    outline: Outline = field(default_factory=Outline)
 
     def values(self, number: int) -> dict[str, Tensor]:
         """Return all that the model needs to run as one draw."""
         draw = {name: value[0] for name, value in self.draws.take([number]).items()}
         return self.constants | self.points | draw
+
+    def check_sites(self, sites: Mapping[str, Site], constants: Mapping[str, Tensor]) -> None:
+        """Refuse a model for whose sites, or constants, this has no values of the right shape."""
+        known = {n: tuple(v.shape) for n, v in (self.points | self.constants).items()}
+        known |= self.draws.shapes
+        wrong = {
+            n: tuple(s.shape) for n, s in sites.items() if n not in known or not s.takes(known[n])
+        }
+        if self.constants:
+            wrong |= {n: tuple(v.shape) for n, v in constants.items() if known.get(n) != v.shape}
+        if wrong:
+            found = {name: known.get(name, "missing") for name in wrong}
+            cure = (
+                "" if self.outline.has_rows else " If they belong to new rows, name them in redraw."
+            )
+            raise ValueError(
+                f"These draws are for another model. This one needs the shapes {wrong}, and the "
+                f"posterior has {found}.{cure}"
+            )

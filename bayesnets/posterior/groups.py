@@ -4,7 +4,6 @@
 needs, as numbered arrays that a JSON description names.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -16,50 +15,14 @@ import xarray as xr
 
 from bayesnets.io import arviz_bridge
 from bayesnets.io.packing import copied, pack, unpack
-from bayesnets.limits import check_fits
 from bayesnets.model.inputs import Field, Schema
 from bayesnets.posterior.binding import Binding
-from bayesnets.posterior.draws import Draws, FactoredNormal, FitResult, Mixture, Rotation
+from bayesnets.posterior.draws import Draws, FactoredNormal, FitResult, Mixture, Outline, Rotation
 from bayesnets.posterior.fingerprint import check_fingerprints, fingerprints_of
-from bayesnets.predictive.groups import escaped, predictive_groups
+from bayesnets.predictive.groups import escaped
 
 _PLAIN = ("method", "engine", "info", "extension")
 _TABLES = ("points", "constants", "linearised_at", "centre", "state")
-
-
-def to_arviz(
-    binding: Binding,
-    x: Any,
-    y: Any,
-    var_names: Sequence[str] | None,
-    coords: Mapping[str, Any],
-    dims: Mapping[str, Sequence[str]],
-    log_likelihood: bool,
-) -> Any:
-    """Do the work of ``Posterior.to_arviz``."""
-    if x is None and y is not None:
-        raise ValueError("y needs the training rows x beside it.")
-    draws = binding.result.draws
-    names = [var_names] if isinstance(var_names, str) else draws if var_names is None else var_names
-    computed = [name for name in names if name not in draws]
-    if computed and x is None:
-        raise ValueError(f"{computed} are not among {list(draws)}. Deterministic sites need x.")
-    size = draws.count * sum(math.prod(draws.shapes.get(name, ())) for name in names)
-    check_fits(8 * size, "The table of draws", "Choose sites with var_names.")
-    values = {name: copied(draws[name]) for name in names if name in draws}
-
-    groups = {}
-    if x is not None:
-        model = binding.model_for(x)
-        pred = binding.predict(model, model.convert(x), sites=computed)._replace(training=True)
-        values |= {name: np.asarray(pred.sites[name]) for name in computed}
-        groups = predictive_groups(pred, y, name=model.observed, log_likelihood=log_likelihood)
-    groups = _own_groups(binding, values, dims, with_mixture=False) | groups
-    for name, group in groups.items():
-        groups[name] = group.assign_coords(
-            {d: list(c) for d, c in coords.items() if d in group.dims}
-        )
-    return arviz_bridge.assemble(groups)
 
 
 def from_arviz(idata: Any, model: Callable) -> FitResult:
@@ -73,35 +36,51 @@ def from_arviz(idata: Any, model: Callable) -> FitResult:
 def file_groups(binding: Binding) -> dict[str, xr.Dataset]:
     """Return the groups that a file holds."""
     stored = {name: copied(value) for name, value in binding.result.draws.stored.items()}
-    return _own_groups(binding, stored, {}, with_mixture=True)
+    return own_groups(binding, stored, {}, {}, with_mixture=True)
 
 
-def _own_groups(
+def labelled(
+    values: Mapping[str, np.ndarray],
+    chains: int | None,
+    plates: Mapping[str, Mapping[str, int]],
+    dims: Mapping[str, Sequence[str]],
+) -> xr.Dataset:
+    """Return a group whose axes are named by ``dims``, or by plates. Draws come in ``chains``."""
+    variables, pooled = {}, ("chain", "draw") if chains else ()
+    for name, value in values.items():
+        key, shape = escaped(name), value.shape[1:] if chains else value.shape
+        own, around = [], list(plates.get(name, {}).items())
+        for axis, size in enumerate(shape):
+            is_plate = bool(around) and around[0][1] == size
+            own.append(escaped(around.pop(0)[0]) if is_plate else f"{key}_dim_{axis}")
+        if len(own := list(dims.get(name, own))) != len(shape):
+            raise ValueError(f"{name!r} has shape {shape}, so it cannot have dims {own}.")
+        variables[key] = (*pooled, *own), value.reshape(chains, -1, *shape) if chains else value
+    group = xr.Dataset(variables)
+    return group.assign_coords({dim: np.arange(size) for dim, size in group.sizes.items()})
+
+
+def own_groups(
     binding: Binding,
     values: Mapping[str, np.ndarray],
     dims: Mapping[str, Sequence[str]],
+    plates: Mapping[str, Mapping[str, int]],
     with_mixture: bool,
 ) -> dict[str, xr.Dataset]:
     """Return the groups that hold the posterior, with ``values`` as its table of draws."""
-    if unknown := [name for name in dims if name not in values]:
-        raise ValueError(f"dims names {unknown}, which are not among {list(values)}.")
     result = replace(binding.result, schema=binding.schema)
-    chains, variables = result.chains, {}
-    for name, value in values.items():
-        key = escaped(name)
-        own = dims.get(name, [f"{key}_dim_{axis}" for axis in range(value.ndim - 1)])
-        if len(own) != value.ndim - 1:
-            raise ValueError(f"{name!r} has shape {value.shape[1:]}, so it cannot have dims {own}.")
-        variables[key] = (("chain", "draw", *own), value.reshape(chains, -1, *value.shape[1:]))
+    chains = result.chains
+    table = labelled(values, chains, {**result.outline.plates, **plates}, dims)
     grid = {"chain": np.arange(chains), "draw": np.arange(result.draws.count // chains)}
-    table = xr.Dataset(variables, grid, {"inference_library": "bayesnets", "method": result.method})
-    groups = {"posterior": table.assign_coords({d: np.arange(n) for d, n in table.sizes.items()})}
+    attributes = {"inference_library": "bayesnets", "method": result.method}
+    groups = {"posterior": table.assign_coords(grid).assign_attrs(attributes)}
     if result.stats:
         stats = {name: (("chain", "draw"), value) for name, value in result.stats.items()}
         groups["sample_stats"] = xr.Dataset(stats, grid)
 
     mixture = result.draws.mixture if with_mixture else None
     rest = {name: getattr(result, name) for name in (*_TABLES, *_PLAIN, "chains", "history")}
+    rest["outline"] = result.outline._asdict()
     rest["mixture"] = mixture and asdict(mixture)
     rest["schema"] = result.schema and asdict(result.schema)["fields"]
     rest["extent"] = result.extent
@@ -129,6 +108,7 @@ def from_groups(groups: Mapping[str, xr.Dataset], model: Callable) -> FitResult:
         history={name: value.numpy() for name, value in rest["history"].items()},
         schema=rest["schema"] and Schema({k: _field(**f) for k, f in rest["schema"].items()}),
         extent=rest.get("extent"),
+        outline=Outline(**rest.get("outline", {})),
         **{name: rest[name] for name in (*_TABLES, *_PLAIN)},
     )
     check_fingerprints(model, result, rest)

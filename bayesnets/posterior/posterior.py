@@ -2,19 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, RandomSampler
 
+from bayesnets.errors import CompilationError
 from bayesnets.model.bound import BoundModel
+from bayesnets.model.general.arguments import Call
+from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.inputs import count_rows, take_rows
-from bayesnets.options import check_count
+from bayesnets.options import check_choice, check_count
 from bayesnets.posterior.binding import Binding
 from bayesnets.posterior.draws import Draws, FitResult
+from bayesnets.process import seeded
 
 if TYPE_CHECKING:  # these, and the groups below, are slow to import, and a fit needs none of them
     import xarray as xr
@@ -128,14 +133,31 @@ class Posterior:
         files.write(path, "posterior", groups.file_groups(self.binding), {})
 
     def predict(
-        self, x: Any, *, draws: int | None = None, sites: Sequence[str] = (), engine: str = "eager"
+        self,
+        x: Any = None,
+        *,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        observed: str | None = None,
+        redraw: Collection[str] | None = None,
+        draws: int | None = None,
+        sites: Sequence[str] = (),
+        engine: str = "eager",
     ) -> "Predictive":
         """Return the predictive distribution of new rows.
 
         Parameters
         ----------
         x
-            Rows in the form used at fitting.
+            Rows in the form used at fitting, or a DataLoader of them.
+        args, kwargs
+            The model's arguments, in place of ``x``. What is observed may be None.
+        observed
+            The site to predict, if several are observed.
+        redraw
+            The latent sites to draw from their priors, because they belong to the new rows. The
+            spread that this adds is aleatoric. None takes those in an observed site's plate, and
+            ``()`` keeps all the fitted values.
         draws
             Use only this many draws, evenly spread. By default, all.
         sites
@@ -144,7 +166,24 @@ class Posterior:
             ``"compiled"`` pays for many calls on one number of rows, or for very many rows: each
             new shape takes a moment to compile.
         """
-        model = self.binding.model_for(x)
+        sites, redraw = (_listed(names) for names in (sites, redraw))
+        options: dict[str, Any] = {"observed": observed, "redraw": redraw, "draws": draws}
+        if isinstance(x, DataLoader):
+            return self._predict_batches(x, sites=sites, engine=engine, **options)
+        call = Call.of(x, None, args, kwargs)
+        model = self.binding.model_of(call, observed, by_rows=not redraw)
+        if isinstance(model, GeneralModel):
+            if check_choice(engine, "engine", ("eager", "compiled")) == "compiled":
+                raise CompilationError("A model without rows predicts with engine='eager' only.")
+            if x is not None and not observed and self.binding.result.outline.target == "":
+                warnings.warn(
+                    "The model observes something other than y itself, and that is what this "
+                    "predicts, so score it on that scale. Name the site in observed to confirm.",
+                    stacklevel=2,
+                )
+            return self.binding.predict_site(model, sites=sites, **options)
+        if observed not in (None, model.observed):
+            raise ValueError(f"The model observes only {model.observed!r}, and not {observed!r}.")
         if model.shortcuts.mixes_rows:
             warnings.warn(
                 "This model's output for a row depends on the other rows, as with x.mean(0) or "
@@ -152,7 +191,8 @@ class Posterior:
                 "passed together.",
                 stacklevel=2,
             )
-        return self.binding.predict(model, model.convert(x), draws, sites, engine)
+        rows, _ = call.rows(model.function) or (x, None)
+        return self.binding.predict(model, model.convert(rows), draws, sites, engine)
 
     def predict_chunks(
         self,
@@ -164,11 +204,11 @@ class Posterior:
         engine: str = "eager",
     ) -> Iterator["Predictive"]:
         """Yield the predictive of ``rows`` rows at a time, to summarise more than memory holds."""
-        model = self.binding.model_for(x)
+        model = self.binding.model_of(Call(x))
         if not model.shortcuts.chunks:
             raise ValueError("This model cannot be chunked: a row's output depends on other rows.")
         check_count(rows, "rows")
-        inputs = model.convert(x)
+        inputs, sites = model.convert(x), _listed(sites)
         pieces = (take_rows(inputs, slice(i, i + rows)) for i in range(0, count_rows(inputs), rows))
         return (self.binding.predict(model, piece, draws, sites, engine) for piece in pieces)
 
@@ -184,6 +224,9 @@ class Posterior:
         x: Any = None,
         y: Any = None,
         *,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        prior: bool = False,
         var_names: Sequence[str] | None = None,
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
@@ -196,22 +239,45 @@ class Posterior:
         x, y
             The training rows. ``x`` adds ``posterior_predictive``; ``y`` adds ``observed_data``
             and ``log_likelihood``.
+        args, kwargs
+            The arguments of the fit, in place of ``x`` and ``y``.
+        prior
+            Whether to add ``prior`` and ``prior_predictive``.
         var_names
-            Sites for the ``posterior`` group; by default all that have draws. With ``x``,
-            deterministic sites can be named too.
+            Sites for the ``posterior`` group; by default all that have draws. With the data,
+            deterministic sites and summed-out discrete ones can be named too.
         coords, dims
-            Labels for each dimension, and the dimensions of each site after chain and draw.
+            Labels for each dimension, and the dimensions of each site after chain and draw. A
+            plate is a dimension already.
         log_likelihood
             Whether to include that group.
         """
-        from bayesnets.posterior import groups
+        from bayesnets.posterior import inference_data
 
-        return groups.to_arviz(
-            self.binding, x, y, var_names, coords or {}, dims or {}, log_likelihood
+        call, names = Call.of(x, y, args, kwargs), _listed(var_names)
+        return inference_data.of(
+            self.binding, call, names, coords or {}, dims or {}, log_likelihood, prior
         )
+
+    def _predict_batches(self, loader: DataLoader, **options: Any) -> "Predictive":
+        if isinstance(loader.sampler, RandomSampler) or loader.drop_last:
+            raise ValueError(
+                "This DataLoader shuffles or drops rows, so its predictions could not be matched "
+                "with their targets. Make one with shuffle=False and drop_last=False."
+            )
+        with seeded(0):  # a loader draws on the default generator
+            batches = (item[0] if isinstance(item, tuple | list) else item for item in loader)
+            parts = [self.predict(batch, **options) for batch in batches]
+        if not parts:
+            raise ValueError("The DataLoader is empty.")
+        return parts[0].concatenate(parts)
 
     def __repr__(self) -> str:
         return f"Posterior({self.method}, {self.draws.count} draws of {list(self.draws)})"
+
+
+def _listed(names: Any) -> Any:
+    return [names] if isinstance(names, str) else names
 
 
 def _own_copy(values: Any, name: str) -> Tensor:

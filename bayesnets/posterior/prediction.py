@@ -74,7 +74,7 @@ class Predictor:
                     where = (some_draws,) if kind == "global_sites" else (some_draws, some_rows)
                     for name, tensor in tensors.items():
                         place = outputs[kind][name][where]  # one row may have lost its axis
-                        place[...] = tensor.cpu().numpy().reshape(place.shape)
+                        place[...] = tensor.detach().cpu().numpy().reshape(place.shape)
         return self._function.family, outputs
 
     def _chunk_sizes(self, count: int, x: Inputs) -> tuple[int, int]:
@@ -128,8 +128,11 @@ class Predictor:
         if self._programs is not None:
             return self._compiled(self._programs, values, data)
         if self._can_vectorise:
+            noise = "error" if self._model.has_rows else "different"  # for redrawn latents
             try:
-                return torch.vmap(lambda draw: self._function(draw, *data))(values)
+                return torch.vmap(lambda draw: self._function(draw, *data), randomness=noise)(
+                    values
+                )
             except (RuntimeError, ValueError):  # a recurrent layer, or a branch on a value
                 self._loop_over_draws()
         results = []

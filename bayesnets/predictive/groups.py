@@ -31,6 +31,7 @@ def predictive_groups(
     name: str = "y",
     log_likelihood: bool = True,
     seed: int = 0,
+    rows: str = "obs",
 ) -> dict[str, xr.Dataset]:
     """Give the ArviZ groups of a predictive, with dimensions `(chain, draw, obs, ...)`.
 
@@ -46,6 +47,8 @@ def predictive_groups(
         Whether to include that group. A predictive made from samples has none.
     seed
         For the simulated targets, one per draw, which never depend on `y`.
+    rows
+        What to call the axis of rows.
     """
     name, dims = escaped(name), ("obs", *output_dims(len(pred.shape) - 1))
     observed = None if y is None else targets.targets_of(pred, y)
@@ -54,7 +57,7 @@ def predictive_groups(
     # A variable that shared a dimension's name would be taken for its coordinate.
     taken, renamed = {name, *variables}, {}
     for dim in {*dims, *(dim for own, _ in variables.values() for dim in own)}:
-        renamed[dim] = dim
+        renamed[dim] = rows if dim == "obs" else dim
         while renamed[dim] in taken:
             renamed[dim] += "_dim"
 

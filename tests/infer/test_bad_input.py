@@ -35,37 +35,8 @@ def nothing_observed(x, y=None):
     normal("w", 2)
 
 
-def two_observed(x, y=None):
-    w = normal("w", 2)
-    pyro.sample("extra", dist.Normal(w[0], 1.0), obs=torch.tensor(0.0))
-    observe(dist.Normal(x @ w, 1.0), x, y)
-
-
-def latent_per_row(x, y=None):
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.Normal(pyro.sample("own", dist.Normal(0.0, 1.0)), 1.0), obs=y)
-
-
 def column_in_a_plate(x, y=None):
     observe(dist.Normal(x @ normal("w", 2, 1), 1.0), x, y)
-
-
-def transforms_y(x, y=None):
-    observe(dist.Normal(x @ normal("w", 2), 1.0), x, None if y is None else y.exp())
-
-
-def leaks_y(x, y=None):
-    observe(dist.Normal(x @ normal("w", 2) + (0 if y is None else y), 1.0), x, y)
-
-
-def discrete(x, y=None):
-    observe(dist.Normal(pyro.sample("switch", dist.Bernoulli(0.5)) * x[:, 0], 1.0), x, y)
-
-
-def subsamples(x, y=None):
-    w = normal("w", 2)
-    with pyro.plate("rows", len(x), subsample_size=2) as rows:
-        pyro.sample("y", dist.Normal(x[rows] @ w, 1.0), obs=y[rows])
 
 
 def by_group(x, y=None):
@@ -110,15 +81,9 @@ BAD = {
     r"shape \(30, 2\), but y has shape \(30,\)": (small_bnn(outputs=2), X, Y),
     r"x, whose shape is \(30, 4\)": (small_bnn(), np.c_[X, X], Y),
     "no observed site": (nothing_observed, X, Y),
-    "exactly one": (two_observed, X, Y),
-    "'own' has shape .* inside the data plate": (latent_per_row, X, Y),
     r"shape \(30, 30\)": (column_in_a_plate, X, Y),
-    "something other than y": (transforms_y, X, Y),
-    "depends on y": (leaks_y, X, Y),
-    "'switch'.* discrete": (discrete, X, Y),
-    "subsamples": (subsamples, X, Y),
     "index that is out of range": (by_group, {"group": spoiled(LABELS, 3, row=1)}, Y),
-    "must have one length": (by_group, {"group": LABELS, "other": Y[1:]}, Y),
+    "must have one length": (small_bnn(), {"group": LABELS, "other": Y[1:]}, Y),
     "without calling its module": (unused_layer(), X, Y),
     "needs bn.BNN": (nn.Linear(2, 1), X, Y),
     "x has NaN": (small_bnn(), loader(spoiled(X, np.nan), Y), None),

@@ -51,6 +51,7 @@ class Dropout(Method):
     """
 
     name = "dropout"
+    needs_rows = True
     rate: float | None = None
     concrete: bool = False
     steps: int | None = None

@@ -80,6 +80,7 @@ class SWAG(Method):
     """
 
     name = "swag"
+    needs_rows = True
     iterates: int = 40
     thin: int = 25
     rank: int = 20

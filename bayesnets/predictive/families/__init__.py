@@ -15,6 +15,7 @@ from torch.distributions import Distribution, Independent
 from bayesnets.predictive.families.base import Family, Parameters
 from bayesnets.predictive.families.blueprint import acting_class, take_apart, unwrap
 from bayesnets.predictive.families.classes import Bernoulli, Categorical, ClassFamily
+from bayesnets.predictive.families.compound import Compound
 from bayesnets.predictive.families.continuous import LocationScale, Normal, StudentT
 from bayesnets.predictive.families.counts import CountFamily, NegativeBinomial, Poisson
 from bayesnets.predictive.families.general import General
@@ -25,6 +26,7 @@ __all__ = [
     "Bernoulli",
     "Categorical",
     "ClassFamily",
+    "Compound",
     "CountFamily",
     "Family",
     "General",
@@ -93,6 +95,8 @@ def from_dict(description: Mapping[str, Any]) -> Family:
     name = description["name"]
     if "blueprint" in description:
         return General.from_dict(description)
+    if name == Compound.name:
+        return Compound(from_dict(description["base"]))
     if name == Recalibrated.name:
         knots = (tuple(map(tuple, description[key])) for key in ("before", "after"))
         return Recalibrated(from_dict(description["base"]), *knots)

@@ -13,6 +13,7 @@ from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.method import Method
 from bayesnets.infer.methods.laplace.anatomy import Anatomy
 from bayesnets.infer.methods.laplace.curvature import Curvature, Sweep
+from bayesnets.infer.methods.laplace.dense import MOST_LATENTS, check_gaussian, dense_laplace
 from bayesnets.infer.methods.laplace.evidence import Evidence, Noise, find_noise
 from bayesnets.infer.methods.laplace.newton import polish
 from bayesnets.infer.methods.laplace.plan import Plan, choose_sites, make_plan
@@ -21,6 +22,7 @@ from bayesnets.infer.optimiser import Objective, Trained, Training, fit_likeliho
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
 from bayesnets.model.shortcuts import agree
+from bayesnets.model.sites import is_unconstrained
 from bayesnets.nn.priors import NormalPrior
 from bayesnets.options import check_choice
 from bayesnets.posterior.draws import FitResult
@@ -106,6 +108,8 @@ class Laplace(Method):
                 "The model draws random numbers outside pyro.sample, so it has no one mode or "
                 "curvature. Make its forward pass deterministic, or use method='svi'."
             )
+        if not problem.model.has_rows:
+            return self._without_rows(problem)
         # Planning comes first, so that a request that cannot be met costs no training.
         (start,) = problem.starts(1)
         anatomy = self._anatomy(problem, start)
@@ -137,7 +141,9 @@ class Laplace(Method):
 
         if tunes_prior and self.tune is None and isinstance(anatomy.fisher.family, ClassFamily):
             factors = floored(problem, factors, build)
-        result = build(factors, self.draws or 2 * min(max(2**19 // density.size, 50), 500))
+        result = build(factors, self._draws(density))
+        if _is_hierarchical(density):
+            check_gaussian(problem, density, evidence.gaussian(factors))
         if not self.linearised or (anatomy.has_factors and _is_linear(problem, result)):
             result = replace(result, linearised_at={})
         info = {
@@ -146,6 +152,22 @@ class Laplace(Method):
             "prior_precision_factor": float(factors[0].exp()),
         }
         return replace(result, info=info)
+
+    def _draws(self, density: Density) -> int:
+        return self.draws or 2 * min(max(2**19 // density.size, 50), 500)
+
+    def _without_rows(self, problem: Problem) -> FitResult:
+        size = problem.density.latent_size
+        is_plain = self.weights in ("auto", "all") and self.structure in ("auto", "full")
+        if size > MOST_LATENTS or self.tune or not is_plain:
+            raise ValueError(
+                "For a model that is not one of independent rows, Laplace takes the full Hessian "
+                f"of at most {MOST_LATENTS:,} latent numbers, and no weights, structure or tune. "
+                f"This one has {size:,}. Use method='nuts', 'mclmc' or 'svi'."
+            )
+        (mode,), history = self._find_mode(problem, *problem.starts(1))
+        density = batch_norm.frozen_at(problem, problem.density, mode).holding_points(mode)
+        return dense_laplace(problem, density, mode[:size], self._draws(density), history)
 
     def _anatomy(self, problem: Problem, start: Tensor) -> Anatomy:
         """Choose the uncertain sites, and examine the density over them."""
@@ -209,6 +231,12 @@ class Laplace(Method):
                 return fitted
             start = fitted.thetas[0]
         return minimise(problem, Objective.mode(density, jacobian=True), [start], Training.of(self))
+
+
+def _is_hierarchical(density: Density) -> bool:
+    """Tell whether a plate of latents may share a learned scale, as group effects do."""
+    in_plates = density.sites.keys() & density.model.plates.keys()
+    return bool(in_plates) and any(not is_unconstrained(s.support) for s in density.sites.values())
 
 
 def _is_linear(problem: Problem, result: FitResult) -> bool:

@@ -17,6 +17,9 @@ from bayesnets.infer.optimiser import Objective, Training, default_lr, minimise
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import flattened, initial
 from bayesnets.model.discovery import Discovery
+from bayesnets.model.general.arguments import Closure
+from bayesnets.model.general.bound import GeneralModel
+from bayesnets.model.general.replay import plates_of
 from bayesnets.model.inputs import Batch
 from bayesnets.model.layers import Layers
 from bayesnets.model.program import Program
@@ -33,7 +36,15 @@ def fit_pyro_guide(
     model, density, rows = problem.model, problem.density, problem.some_rows
     # An autoguide builds its parameters at its first call, so that call is made on a copy.
     guide = _copy_of(guide, problem.function)
-    with model.modules.borrowed():
+    if isinstance(model, GeneralModel):
+        guide = Closure(guide, *model.arguments)
+    # Summing out is exact only over whole plates.
+    subsamples = isinstance(model, GeneralModel) and not model.summed_out
+
+    def plates(subsample: bool) -> Any:
+        return plates_of(lambda name, size: size if subsample else None)
+
+    with model.modules.borrowed(), plates(subsamples):
         guide(rows.x, rows.y)
         with _SuppliedNoise(None) as counter:
             first = _GuideDiscovery(guide, rows.x, rows.y, model.dtype, model.device, validate=True)
@@ -44,16 +55,19 @@ def fit_pyro_guide(
     points = {name: site for name, site in model.sites.items() if not site.is_latent}
     layout = Layout((points | program.sites).values(), model.dtype, model.device)
 
-    def sample(vector: Tensor, batch: Batch) -> tuple[dict[str, Tensor], Any]:
-        """Return values of all the model's sites, and their log density under the guide."""
+    def sample(
+        vector: Tensor, batch: Batch, subsample: bool = subsamples
+    ) -> tuple[dict[str, Tensor], Any]:
+        """Return the model's sites and plates' indices, and their log density under the guide."""
         values = {
             n: transform_to(layout.sites[n].support)(v) for n, v in layout.split(vector).items()
         }
         replay = _GuideReplay(program.constants | values, {}, len(batch.y), model.dtype)
-        program.call(replay, Layers({}), batch.x, batch.y)
+        with plates(subsample):
+            program.call(replay, Layers({}), batch.x, batch.y)
         drawn = {name: replay.latents[name].value for name in latents}
         log_q = sum(statement.log_prob().sum() for statement in replay.latents.values())
-        return {name: values[name] for name in points} | drawn, log_q
+        return {name: values[name] for name in points} | drawn | replay.indices, log_q
 
     def loss(vector: Tensor, tick: Tick, member: Any) -> Tensor:
         total = vector.new_zeros(())
@@ -74,7 +88,7 @@ def fit_pyro_guide(
     training = replace(training, lr=training.lr or default_lr(problem))
     (vector,), history = minimise(problem, objective, [start], training)
     with torch.no_grad():
-        values = (sample(vector, rows)[0] for _ in range(draws))
+        values = (sample(vector, rows, subsample=False)[0] for _ in range(draws))
         others = initial(density, problem.seed / "start" / 0)
         thetas = torch.stack([flattened(density, draw, rows, others) for draw in values])
     latent = density.holding_points(thetas[0])
@@ -95,7 +109,32 @@ def _copy_of(guide: Callable, model: Callable) -> Callable:
 
 
 class _GuideReplay(Replay):
-    """A replay that draws each site."""
+    """A replay that draws each site, and the rows of each plate that subsamples."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self.indices: dict[str, Tensor] = {}
+        super().__init__(*args, **options)
+
+    def _plate(self, msg: Message) -> None:
+        plate = msg["fn"]
+        if msg["value"] is None and (plate.subsample_size or plate.size) < plate.size:
+            # With replacement, and from normal noise, which a compiled step is given.
+            levels = torch.special.ndtr(
+                torch.empty(plate.subsample_size, dtype=self._dtype).normal_()
+            )
+            indices = (levels * plate.size).long().clamp(max=plate.size - 1)
+            msg["value"] = self.indices[msg["name"]] = indices
+        elif msg["value"] is None:
+            msg["value"] = torch.arange(plate.size)
+
+    def _point(self, msg: Message) -> Tensor:
+        value: Any = super()._point(msg)
+        value.unconstrained = weakref.ref(value)  # a plate that subsamples a parameter asks for it
+        return value
+
+    def _weight(self, msg: Message) -> Tensor | None:
+        is_sampled = any(plate.name in self.indices for plate in msg["cond_indep_stack"])
+        return super()._weight(msg | {"cond_indep_stack": ()} if is_sampled else msg)
 
     def _latent(self, msg: Message) -> Tensor:
         if not msg["fn"].has_rsample:
@@ -106,11 +145,8 @@ class _GuideReplay(Replay):
         return msg["fn"].rsample()
 
 
-class _GuideDiscovery(Discovery):
+class _GuideDiscovery(_GuideReplay, Discovery):
     """A first run in which only parameters are unknowns."""
-
-    def _latent(self, msg: Message) -> Tensor:
-        return msg["fn"].rsample() if msg["fn"].has_rsample else msg["fn"].sample()
 
 
 class _SuppliedNoise(TorchFunctionMode):

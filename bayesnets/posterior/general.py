@@ -1,0 +1,232 @@
+"""Predict one observed site of a general model, with new latents for its new rows."""
+
+import copy
+import math
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pyro.distributions.hmm import HiddenMarkovModel
+from torch import Tensor
+from torch.distributions import LowRankMultivariateNormal, MultivariateNormal, Normal
+
+from bayesnets.model.general.bound import GeneralModel
+from bayesnets.model.general.replay import GeneralReplay
+from bayesnets.model.inputs import Inputs
+from bayesnets.model.observation import Observation
+from bayesnets.model.sites import Role, shape_of
+from bayesnets.posterior.draws import Draws, FitResult
+from bayesnets.posterior.function import Outputs
+from bayesnets.posterior.prediction import Predictor
+from bayesnets.predictive.families import Compound, Family
+from bayesnets.runtime.seeds import Seed
+
+# A row's new latents are averaged over this many values in all, and at least these for each draw.
+_COMPONENTS, _LEAST_COMPONENTS = 2**12, 16
+
+
+def predict_site(
+    model: GeneralModel,
+    result: FitResult,
+    numbers: Sequence[int],
+    name: str,
+    redraw: Collection[str] | None,
+    sites: Sequence[str],
+) -> tuple[Family, Outputs]:
+    """Return a site's family and outputs; ``Posterior.predict`` explains the options."""
+    _check_joint(model, name)
+    shapes = _redrawn_shapes(model, result, name, redraw)
+    recovers = model.summed_out.keys() - shapes.keys()
+    if recovers and (redraw is None or not model.first.given):
+        raise ValueError(
+            f"The discrete latents {sorted(recovers)} belong to no row, and the fit summed them "
+            "out. Name them in redraw to draw them from their prior, or pass the training data "
+            "with redraw=() to recover them."
+        )
+    view = _OneSite.of(model, name, shapes)
+    rows = torch.zeros(view.rows)
+    expanded = {n: value for n, value in result.linearised_at.items() if n not in shapes}
+
+    def evaluate(components: int) -> tuple[Family, Outputs]:
+        draws = _Redrawn(model, result, numbers, shapes, recovers, components)
+        with Seed(0).as_default(model.device):
+            repeated = replace(result, draws=draws, linearised_at=expanded)
+            return Predictor(view, repeated, sites)(range(draws.count), rows)
+
+    if not shapes:
+        return evaluate(1)
+    family, outputs = evaluate(components := 2)
+    is_mixed = any(not np.array_equal(a[::2], a[1::2]) for a in outputs["parameters"].values())
+    if is_mixed:
+        components = max(_LEAST_COMPONENTS, min(512, _COMPONENTS // len(numbers)))
+        family, outputs = evaluate(components)
+    kept = {k: {n: a[::components] for n, a in arrays.items()} for k, arrays in outputs.items()}
+    if is_mixed:
+        family, parameters = Compound.of(family, outputs["parameters"], components)
+        kept["parameters"] = dict(parameters)
+    return family, kept
+
+
+def terms_beside(model: GeneralModel, replay: GeneralReplay, name: str) -> list[Tensor]:
+    """Return the factors in a site's plates, in its shape, unless an earlier site has them."""
+    beside, order = model.beside(name), list(replay.observations)
+    if name not in replay.given or any(other in beside for other in order[: order.index(name)]):
+        return []
+    return [replay.factors[other].log_prob() for other in beside if other in replay.factors]
+
+
+def _check_joint(model: GeneralModel, name: str) -> None:
+    """A likelihood that ties the rows together does not tie new rows to the old."""
+    distribution = model.first.observations[name].distribution
+    if isinstance(distribution, HiddenMarkovModel):
+        raise ValueError(
+            f"The site {name!r} is a hidden Markov model, which has no distribution for each row. "
+            "to_arviz gives its replicates and its log-likelihood."
+        )
+    if not distribution.batch_shape and distribution.event_shape:
+        warnings.warn(
+            f"The site {name!r} has one distribution for all its rows. This predicts a fresh "
+            "replicate of them, which is not conditioned on the training targets. To predict as a "
+            "Gaussian process does, have the model observe that conditional distribution.",
+            stacklevel=5,
+        )
+
+
+def _redrawn_shapes(
+    model: GeneralModel, result: FitResult, name: str, redraw: Collection[str] | None
+) -> dict[str, torch.Size]:
+    """Return the sites to draw afresh: latents, and earlier observed sites that have no value."""
+    first = model.first
+    latents = {n: site for n, site in (model.sites | model.summed_out).items() if site.is_latent}
+    if redraw is None:
+        rows = {plate for other in first.observations for plate in first.plates[other]}
+        redraw = [
+            n
+            for n, site in latents.items()
+            if site.role is Role.PER_ROW or rows & {*first.plates[n]}
+        ]
+    if unknown := [n for n in redraw if n not in latents]:
+        raise ValueError(f"redraw names {unknown}, which are not among the latents {[*latents]}.")
+    result.check_sites({n: s for n, s in model.sites.items() if n not in redraw}, {})
+    order = list(first.observations)
+    earlier = [other for other in order[: order.index(name)] if other not in first.given]
+    return {n: shape_of(first.priors[n]) for n in [*redraw, *earlier]}
+
+
+class _Prediction(NamedTuple):
+    observation: Observation
+    rows: int
+    deterministics: dict[str, Tensor]
+
+
+class _OneSite(GeneralModel):
+    """A general model, seen as the model of one observed site, whose first axis is the rows."""
+
+    site: str
+    redrawn: Collection[str]
+    rows: int
+    twins: list[str]
+
+    @classmethod
+    def of(cls, model: GeneralModel, name: str, redrawn: Collection[str]) -> "_OneSite":
+        view: Any = copy.copy(model)
+        view.__class__, view.site, view.redrawn = cls, name, redrawn
+        view.rows = len(_by_rows(model.first.observations[name]).value)
+        is_by_row = [
+            n for n, v in model.first.deterministics.items() if v.shape[:1] == (view.rows,)
+        ]
+        width = math.ceil(model.structure.width / view.rows)
+        view.structure = replace(model.structure, row_sites={*is_by_row}, width=width)
+        # A site that is censored has a twin, which observes the rows that it masks.
+        seen = model.first.observations
+        view.twins = [
+            n
+            for n in model.beside(name)
+            if n in model.first.given and _is_twin(seen[name], seen[n])
+        ]
+        return view
+
+    def predict(self, values: Any, x: Inputs, y: Any = None, layers: Any = None) -> Any:
+        replay = self.replay(GeneralReplay, values, layers=layers, redrawn=self.redrawn)
+        terms = terms_beside(self, replay, self.site)
+        terms += [replay.observations[twin].by_row() for twin in self.twins]
+        by_row = [term.reshape(self.rows, -1).sum(1) for term in terms]
+        factors = sum(by_row[1:], by_row[0]) if by_row else None
+        observation = _by_rows(replay.observations[self.site])._replace(factors=factors)
+        latents = {name: statement.value for name, statement in replay.latents.items()}
+        return _Prediction(observation, self.rows, replay.deterministics | latents)
+
+
+def _by_rows(observation: Observation) -> Observation:
+    """Give a joint Normal's rows their marginals, and make any other single event one row."""
+    distribution, value, weight, _ = observation
+    if not distribution.batch_shape:
+        if isinstance(distribution, MultivariateNormal | LowRankMultivariateNormal):
+            distribution = Normal(distribution.mean, distribution.stddev, validate_args=False)
+        else:
+            distribution = distribution.expand((1,))
+    weight = None if weight is None else weight.expand(distribution.batch_shape)
+    return Observation(distribution, value.expand(shape_of(distribution)), weight)
+
+
+def _is_twin(one: Observation, other: Observation) -> bool:
+    if one.weight is None or other.weight is None:
+        return False
+    counts = [(w != 0).reshape(len(one.weight), -1).any(1) for w in (one.weight, other.weight)]
+    return not (counts[0] & counts[1]).any()
+
+
+class _Redrawn(Draws):
+    """Some draws, each repeated with other levels for the redrawn sites: a Latin hypercube."""
+
+    def __init__(
+        self,
+        model: GeneralModel,
+        result: FitResult,
+        numbers: Sequence[int],
+        shapes: dict[str, torch.Size],
+        recovers: Collection[str],
+        components: int,
+    ) -> None:
+        self._model, self._result, self._numbers = model, result, numbers
+        self._redrawn, self._recovers, self._components = shapes, recovers, components
+        self.count = len(numbers) * components
+        self.numbers_per_draw = result.draws.numbers_per_draw + sum(map(math.prod, shapes.values()))
+
+    def take(self, numbers: Sequence[int]) -> dict[str, Tensor]:
+        places, components = np.divmod(np.asarray(numbers), self._components)
+        distinct, repeats = np.unique(places, return_inverse=True)
+        chosen = [self._numbers[place] for place in distinct]
+        fitted = self._result.draws.take(chosen)
+        values = {name: v[repeats] for name, v in fitted.items() if name not in self._redrawn}
+        if self._recovers:
+            found = recover_discrete(self._model, self._result, chosen)
+            values |= {name: found[name][repeats] for name in self._recovers}
+        for name, shape in self._redrawn.items():
+            levels = torch.stack([self._levels(Seed(number) / name, shape) for number in chosen])
+            values[name] = levels[repeats, components]
+        return values
+
+    def _levels(self, seed: Seed, shape: torch.Size) -> Tensor:
+        order, within = torch.rand(2, self._components, *shape, generator=seed.generator())
+        return ((order.argsort(0) + within) / self._components).clamp(1e-7, 1 - 1e-7)
+
+
+def recover_discrete(
+    model: GeneralModel, result: FitResult, numbers: Sequence[int]
+) -> dict[str, Tensor]:
+    """Return, for each of these draws, one draw of the discrete latents from their posterior."""
+    found = []
+    for number in numbers:
+        values = model.placed(result.values(number))
+        values = {
+            n: v.reshape(model.sites[n].shape) if n in model.sites else v
+            for n, v in values.items()
+            if n not in model.summed_out
+        }
+        with (Seed(number) / "discrete").as_default(model.device), torch.no_grad():
+            found.append(model.recover(values))
+    return {name: torch.stack([draw[name] for draw in found]) for name in found[0]}
