@@ -17,6 +17,7 @@ from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import jittered
 from bayesnets.model.density import Density
+from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.runtime.checkpoint import MODEL, digest
 from bayesnets.runtime.probes import Nudge, factors_of, likelihoods_of, priors_of, probe
@@ -33,7 +34,9 @@ def identity_of(problem: Problem, method: Method, engine: str) -> dict[str, Any]
         theta = jittered(density, start, problem.seed / "identity")
         rows = _ROWS if model.shortcuts.minibatches else len(problem.data)
         log_density = float(density.log_joint(theta, next(problem.data.sweep(rows))))
-        data = digest(problem.data.sweep(2**16))
+        data = digest(
+            model.arguments if isinstance(model, GeneralModel) else problem.data.sweep(2**16)
+        )
     settings = re.sub(r" at 0x\w+", "", repr(method)), engine, problem.start.is_trained
     options = {field.name: getattr(method, field.name) for field in fields(method)}
     hidden = {name: contents_of(value, problem.function) for name, value in options.items()}

@@ -208,9 +208,9 @@ def test_a_plate_that_subsamples_is_read_whole():
 
 
 def test_laplace_is_loud_on_a_hierarchy():
-    with pytest.raises(ValueError, match="no peak.*nuts"):
+    with pytest.raises(ValueError, match=r"no peak.*nuts"):
         fitted(styles.eight_schools, "laplace")
-    with pytest.warns(ConvergenceWarning, match="far from Gaussian.*nuts"):
+    with pytest.warns(ConvergenceWarning, match=r"far from Gaussian.*nuts"):
         bn.fit(styles.reparameterised()[0], args=(ERRORS, EFFECTS), method="laplace", seed=0)
 
 
@@ -229,3 +229,13 @@ def test_a_count_cannot_be_summed_out():
 
     with pytest.raises(ValueError, match=r"\['n'\] have too many values"):
         fit(model, args=(torch.tensor(1.0),), method="nuts")
+
+
+@pytest.mark.parametrize("style", [styles.two_lengths, styles.mixture])
+def test_a_checkpoint_knows_the_arguments(style, tmp_path):
+    model, args, _ = style()
+    options = {"method": brief("svi"), "checkpoint": tmp_path / "fit.ckpt"}
+    first, again = (fit(model, args=args, **options) for _ in range(2))
+    assert all(torch.equal(again.draws[name], first.draws[name]) for name in first.draws)
+    with pytest.raises(ValueError, match="data"):
+        fit(model, args=(args[0].flip(0), *args[1:]), **options)
