@@ -16,9 +16,10 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
+from joblib import Parallel, delayed, effective_n_jobs
+from joblib.parallel import MultiprocessingBackend, get_active_backend
 
-from bayesnets.analysis.conformal.base import Conformal, check_same_layout
+from bayesnets.analysis.conformal.base import Conformal, check_same_layout, scored_rows
 from bayesnets.analysis.conformal.folds import count_rows, random_folds, splitter_folds
 from bayesnets.analysis.conformal.predictors import check_models, gives_points, predictors_of
 from bayesnets.analysis.conformal.ranks import order_statistic, rank, warn_too_few
@@ -64,7 +65,8 @@ class CrossConformal(Conformal):
     folds_ : ndarray of shape (row,)
         Each training row's fold, or -1 if a splitter never tested it.
     scores_ : ndarray of shape (row, column)
-        Each training row's score under the model that did not see it, or NaN if it has no fold.
+        Each training row's score under the model that did not see it, or NaN if it has no fold
+        or the model masks it.
 
     Examples
     --------
@@ -111,8 +113,8 @@ class CrossConformal(Conformal):
         They stay in one fold, so that scores show how the model does on a new group.
         """
         rows = count_rows(x, y)
-        if pd.isna(to_numpy(y)).any():
-            raise ValueError("y contains NaN or missing values. Leave those rows out.")
+        if pd.isna(to_numpy(y)).all():  # some may be, where the model masks them
+            raise ValueError("y holds only NaN or missing values.")
         codes, names = (np.arange(rows), None) if groups is None else group_codes(groups, rows)
         if isinstance(self._folds, int | str):
             unit = "row" if names is None else "group"
@@ -121,7 +123,7 @@ class CrossConformal(Conformal):
             groups = None if names is None else np.array(names)[codes]
             folds = splitter_folds(self._folds, x, y, groups)
         by_fold = _rows_by_fold(folds.of_row)
-        models = Parallel(self._n_jobs)(
+        models = _parallel(self._n_jobs)(
             delayed(_train_on)(self._train, x, y, folds.training_rows(fold))
             for fold in range(len(by_fold))
         )
@@ -136,9 +138,10 @@ class CrossConformal(Conformal):
         self.scores_[np.concatenate(by_fold)] = np.concatenate([scores for scores, _ in parts])
         self.models_, self.folds_, self._layout = models, folds.of_row, layout
         self._seeks_spread = seeks_spread
-        if not self._warn_if_too_few() and names and rank(len(names), self._level) > len(names):
+        scored = len(np.unique(codes[scored_rows(self.scores_)]))
+        if not self._warn_if_too_few() and names and rank(scored, self._level) > scored:
             warnings.warn(
-                f"{len(names)} groups are too few to back level {self.level:g} for a new group, "
+                f"{scored} groups are too few to back level {self.level:g} for a new group, "
                 "whose rows may be covered far less often. Add groups or lower the level.",
                 stacklevel=2,
             )
@@ -195,7 +198,7 @@ class CrossConformal(Conformal):
         return lacking is None
 
     def _warn_if_too_few(self) -> bool:
-        scored = int((self.folds_ >= 0).sum())
+        scored = int((~np.isnan(self.scores_)).sum(axis=0).min())
         if too_few := rank(scored, self._level) > scored:
             warn_too_few(str(scored), self._level)
         return too_few
@@ -205,10 +208,11 @@ class _Committee:
     """One column of training scores, each fold of which judges by its own model."""
 
     def __init__(self, scores: np.ndarray, folds: np.ndarray, level: Fraction) -> None:
-        scored = scores[folds >= 0]
+        counts = ~np.isnan(scores)
+        scored = scores[counts]
         self.k = rank(len(scored), level)
         self.pooled_threshold = order_statistic(scored, self.k)
-        self.by_fold = [np.sort(scores[inside]) for inside in _rows_by_fold(folds)]
+        self.by_fold = [np.sort(scores[rows[counts[rows]]]) for rows in _rows_by_fold(folds)]
 
     def admits(self, scores: np.ndarray) -> np.ndarray:
         """Whether fewer than k training scores lie below an answer's, given ``(fold, ...)``."""
@@ -224,13 +228,12 @@ class _Committee:
         if np.isinf(pooled).any():
             return np.full(edge.shape[1], np.inf)
         rounding = 8 * np.spacing(np.abs(edge) + np.abs(pooled) + scale)
-        inside, outside = (pooled - rounding).min(axis=0), (pooled + rounding).max(axis=0)
+        low, high = (pooled - rounding).min(axis=0), (pooled + rounding).max(axis=0)
         for _ in range(64):
-            middle = (inside + outside) / 2
+            middle = (low + high) / 2
             admitted = self.admits((middle - edge) / scale)
-            inside = np.where(admitted, middle, inside)
-            outside = np.where(admitted, outside, middle)
-        return np.nextafter(outside, -np.inf)
+            low, high = np.where(admitted, middle, low), np.where(admitted, high, middle)
+        return np.nextafter(high, -np.inf)
 
 
 def _intervals(nested: list[NestedIntervals], committees: list[_Committee]) -> Region:
@@ -248,6 +251,12 @@ def _intervals(nested: list[NestedIntervals], committees: list[_Committee]) -> R
 
 def _rows_by_fold(folds: np.ndarray) -> list[np.ndarray]:
     return members(folds + 1, folds.max() + 2)[1:]  # without the rows that have no fold
+
+
+def _parallel(n_jobs: int | None) -> Parallel:
+    """The multiprocessing backend cannot pickle a lambda, and forks, after which JAX hangs."""
+    forks = isinstance(get_active_backend()[0], MultiprocessingBackend)
+    return Parallel(effective_n_jobs(n_jobs), backend="loky") if forks else Parallel(n_jobs)
 
 
 def _train_on(train: Callable, x: Any, y: Any, rows: np.ndarray) -> Any:

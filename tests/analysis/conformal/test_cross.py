@@ -164,3 +164,34 @@ def test_misuse():
     ]:
         with pytest.raises(error, match=message):
             misuse()
+
+
+@pytest.mark.parametrize("folds", [3, "jackknife"])
+def test_masked_rows_count_for_nothing(folds):
+    def train(x, y):
+        def predict(new):
+            pred = gaussian(new.sum(axis=1), np.ones(len(new)))
+            return pred._replace(terms={"weight": 1.0 * (new[None, :, 0] > 0)})
+
+        return predict
+
+    counts = X[:, 0] > 0
+    y, new = np.where(counts, Y, np.nan), np.ones((1, 2))
+    errors = np.sort(np.abs(Y - X.sum(axis=1))[counts])
+    half = errors[math.ceil((len(errors) + 1) * 0.75) - 1]
+    found = CrossConformal(train, 0.75, folds=folds).fit(X, y).predict(new)
+    assert_allclose(np.ravel(found), [2 - half, 2 + half])
+    with pytest.warns(TooFewRowsWarning, match=str(counts.sum())):
+        CrossConformal(train, 0.96, folds=folds).fit(X, y)
+
+
+def test_a_missing_target_that_counts_is_refused():
+    with pytest.raises(ValueError, match="NaN"):
+        CrossConformal(lambda x, y: lambda new: new[:, 0]).fit(X, np.append(Y[1:], np.nan))
+
+
+def test_the_multiprocessing_backend_takes_a_lambda():
+    conformal = CrossConformal(lambda x, y: LinearRegression().fit(x, y), folds=2, seed=0)
+    alone = conformal.fit(X, Y).predict(X)
+    with joblib.parallel_config("multiprocessing", n_jobs=2):
+        assert_allclose(conformal.fit(X, Y).predict(X), alone)
