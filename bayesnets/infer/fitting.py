@@ -22,6 +22,7 @@ from bayesnets.model.density import Density
 from bayesnets.model.general.arguments import Call
 from bayesnets.model.general.bound import GeneralModel, bind
 from bayesnets.model.inputs import Schema
+from bayesnets.model.logits import check_logits
 from bayesnets.model.reading import NOTHING_OBSERVED
 from bayesnets.model.shortcuts import Point, agree
 from bayesnets.model.sites import Role
@@ -160,6 +161,9 @@ def fit(
         for each in (data, *([held_out.rows] if held_out else [])):
             if bound.has_rows:  # a general model was run as it was bound
                 _run_every_row(bound, each)
+        size = min(32, bound.rows_per_pass()) if bound.shortcuts.minibatches else len(data)
+        few = next(data.sweep(size))
+        check_logits(bound, few.x, few.y)
         runner = Runner(data, root, engine, progress, journal, refitting=start.is_warm)
         problem = Problem(model, bound, data, runner, root, start, held_out)
         with journal.guarding(partial(identity_of, problem, method, engine), bound.device):

@@ -18,6 +18,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, biject_to
 
+from bayesnets.model.class_axis import misplaced_classes
 from bayesnets.model.layers import Unchecked
 from bayesnets.model.observation import Observation
 from bayesnets.model.sites import is_unconstrained, shape_of, support_of
@@ -133,7 +134,7 @@ class Replay(Messenger):
                 f"The distribution at {name!r} has shape {tuple(shape)}, but y has shape "
                 f"{tuple(value.shape)}. They must agree, with rows first. Check the network's "
                 "number of outputs, squeeze an output of shape (rows, 1) inside a plate, and size "
-                "the plate from x."
+                f"the plate from x.{misplaced_classes(distribution, value)}"
             )
         observation = Observation.of(distribution, value.reshape(shape).to(self._dtype), weight)
         if not observation.distribution.batch_shape:

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from bayesnets.model.bound import BoundModel
+from bayesnets.model.inputs import take_rows
+from bayesnets.model.logits import check_logits
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.priors import Weight
 from bayesnets.options import check_count, check_scales
@@ -180,6 +182,8 @@ def to_posterior(
             f"The likelihood has the unknowns {unknown}, which the network has not learned. State "
             "the values used in training, as in Gaussian(scale=0.1)."
         )
+    rows = model.convert(x)
+    check_logits(model, take_rows(rows, slice(min(32, model.rows_per_pass()))))
 
     places, size = {}, 0
     for name, (mean, _) in gaussians.items():
@@ -199,7 +203,7 @@ def to_posterior(
         centre={name: mean.clone() for name, (mean, _) in gaussians.items()},
         constants=model.constants,
         schema=model.schema,
-        extent=extent_of([(model.convert(x), None)]),
+        extent=extent_of([(rows, None)]),
     )
     return Posterior(function, result, model)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from bayesnets.model.class_axis import axis_cure
 from bayesnets.model.replay import sample
 from bayesnets.options import check_scales
 
@@ -145,6 +146,8 @@ class Categorical(Likelihood):
 
     def __call__(self, output: Tensor) -> Distribution:
         """Return the distribution of the targets."""
+        if output.ndim > 2 and output.shape[-1] == 1 < output.shape[1]:
+            raise ValueError(f"The output has shape {tuple(output.shape)}. {axis_cure(1)}")
         if output.ndim < 2 or output.shape[-1] < 2:
             raise ValueError(
                 "Categorical needs one output per class, and the network gives one in all. "
