@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from bayesnets.model.inputs import apply, take_rows
+from bayesnets.model.inputs import take_rows
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.posterior.binding import Binding
 from bayesnets.posterior.draws import FitResult
@@ -92,7 +93,7 @@ def _probes(binding: Binding, with_y: bool) -> Probes:
     x, y = rows_across(result.extent)
     model = binding.model_for(take_rows(x, slice(CENTRAL_ROWS)))
     x = model.convert(x)
-    y = apply(lambda t: model.placed({"": t})[""], y) if with_y and y is not None else None
+    y = tree_map_only(Tensor, lambda t: model.placed({"": t})[""], y) if with_y else None
 
     def terms(nudge: Nudge) -> Iterator[tuple[str, Tensor]]:
         for number in sorted({0, result.draws.count // 2, result.draws.count - 1}):

@@ -42,7 +42,7 @@ class _Range(NamedTuple):
 
     def pooled(self) -> "_Range":
         low, high = self.low.min(keepdims=True), self.high.max(keepdims=True)
-        return self._replace(low=low, high=high, is_whole=self.is_whole.all(keepdims=True))
+        return self._replace(low=low, high=high, is_whole=self.is_whole.min(keepdims=True))
 
     def rounded(self) -> dict[str, Any]:
         """Round outwards; but whole numbers inwards, since they may be indices."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, count, islice, pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -137,7 +137,7 @@ class _Epoch:
         elif n:
             ends = np.arange(len(self) + 1)
             ends = ends * n // len(self) if self.avoids_short else ends * self.size
-            yield from (list(islice(keys, stop - start)) for start, stop in pairwise(ends))
+            yield from (list(islice(keys, stop - start)) for start, stop in pairwise(ends.tolist()))
 
 
 def _epoch_of(sampler: Any, dataset: Any, is_batched: bool) -> _Epoch:
@@ -148,7 +148,7 @@ def _epoch_of(sampler: Any, dataset: Any, is_batched: bool) -> _Epoch:
     if type(sampler) in (data.SequentialSampler, data.RandomSampler):
         return _Epoch(range(len(sampler.data_source)), type(sampler) is data.RandomSampler)
     if type(sampler) is data.DistributedSampler:
-        return _Epoch(range(len(sampler.dataset)), sampler.shuffle)
+        return _Epoch(range(len(cast(Sized, sampler.dataset))), sampler.shuffle)
     if type(sampler) is data.WeightedRandomSampler:
         if len(sampler.weights[sampler.weights > 0].unique()) > 1:
             _warn_of(sampler, "draws some rows more often than others")

@@ -28,7 +28,8 @@ Probes = dict[str, list[list[float]]]  # each term's sums, and how far off each 
 @torch.no_grad()
 def probe(compute: Callable[[Nudge], Terms]) -> Probes:
     """Return the record of the terms that ``compute`` gives, having nudged its inputs."""
-    exact, found = list(compute(lambda tree: tree)), {}
+    found: Probes = {}
+    exact = list(compute(lambda tree: tree))
     nudged = [list(compute(_nudge(seed))) for seed in range(_NUDGES)]
     generator = np.random.RandomState(0)  # whose stream NumPy promises never to change
     for (name, term), *others in zip(exact, *nudged, strict=False):
@@ -76,7 +77,9 @@ def factors_of(replay: Replay) -> Iterator[tuple[str, Tensor]]:
 
 def likelihoods_of(replay: Replay) -> Iterator[tuple[str, Tensor]]:
     """Yield the log-likelihood of each observed site, with its masks and scales."""
-    return (("the likelihood", site.by_row()) for site in replay.observations.values())
+    yield from (("the likelihood", site.by_row()) for site in replay.observations.values())
+    if isinstance(marginal := getattr(replay, "marginal", None), Tensor):
+        yield "the sum over the discrete latents", marginal
 
 
 def _nudge(seed: int) -> Nudge:

@@ -146,3 +146,20 @@ def test_invented_indices_stay_in_range_and_fractions_are_covered(whole, numbers
         <= fractions.max()
         <= extent["y"][""]["high"][0]
     )
+
+
+def test_a_checkpoint_knows_a_model_without_rows(tmp_path):
+    def run(noise):
+        def model(seen):
+            mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+            with pyro.plate("rows", len(seen)):
+                kind = pyro.sample("kind", dist.Bernoulli(0.5))
+                pyro.sample("seen", dist.Normal(mean * kind, noise), obs=seen)
+            pyro.sample("total", dist.Normal(mean, 1.0), obs=seen.mean())
+
+        bn.fit(model, args=(Y,), method=bn.infer.MAP(steps=2), checkpoint=tmp_path / "run.nc")
+
+    run(1.0)
+    run(1.0)
+    with pytest.raises(ValueError, match="other model code"):
+        run(1.001)
