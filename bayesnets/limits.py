@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
+import torch
 
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _NEGLIGIBLE = 2**24  # bytes that are not worth reading the limits for
@@ -47,3 +48,13 @@ def _cgroup_files() -> Iterator[Path]:
                     yield _CGROUPS / folder / "memory.max"
                 elif "memory" in controllers.split(","):
                     yield _CGROUPS / controllers / folder / "memory.limit_in_bytes"
+
+
+def check_float64(device: torch.device | str | None, who: str) -> None:
+    """Refuse a device that lacks double precision, as Apple's MPS does."""
+    try:
+        torch.zeros((), dtype=torch.float64, device=device)
+    except TypeError:
+        raise ValueError(
+            f"{who} computes in float64, which the device {str(device)!r} lacks. Pass device='cpu'."
+        ) from None

@@ -8,9 +8,11 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
+USERS_DEVICE = ContextVar("default device", default=torch.device("cpu"))  # noqa: B039
 LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):  # or another thread might hold it for ever in a forked child
     os.register_at_fork(
@@ -27,3 +29,20 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         for card in cards:
             torch.cuda.default_generators[card.index].manual_seed(seed)
         yield
+
+
+@contextmanager
+def own_default_device() -> Iterator[None]:
+    """Keep the library's indices, noise and tables on the CPU, whatever torch's default device.
+
+    A model still makes its tensors on its own device; see ``model.modules.on_device``.
+    """
+    if (users := torch.get_default_device()).type == "cpu":
+        yield
+        return
+    token = USERS_DEVICE.set(users)
+    try:
+        with torch.device("cpu"):
+            yield
+    finally:
+        USERS_DEVICE.reset(token)

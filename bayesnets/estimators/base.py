@@ -24,6 +24,7 @@ from bayesnets.estimators.features import Features
 from bayesnets.estimators.models import RelevanceNet
 from bayesnets.infer import Method, fit
 from bayesnets.infer.method import as_method
+from bayesnets.limits import check_float64
 from bayesnets.nn import BNN
 from bayesnets.posterior.posterior import Posterior
 from bayesnets.predictive.predictive import Predictive
@@ -118,6 +119,7 @@ class BayesianEstimator(BaseEstimator, ABC):
             self._likelihood = targets.likelihood
             model = self._model()
             check_network(model.net, self._features.names, targets.outputs)
+        check_float64(self.device, "An estimator")
         watched = recipe.validation_rows(len(x)) if self.method == "auto" else 0
         options = _data_options(x, targets.values, weights, watched, seed / "validation")
         options |= {"engine": self.engine, "progress": self.progress, "seed": fit_seed}

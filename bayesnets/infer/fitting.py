@@ -17,6 +17,7 @@ from bayesnets.infer.problem import Problem
 from bayesnets.infer.raw_targets import check_reached
 from bayesnets.infer.start import Start, initial
 from bayesnets.infer.stopping import Validation
+from bayesnets.limits import check_float64
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
 from bayesnets.model.general.arguments import Call
@@ -31,6 +32,7 @@ from bayesnets.options import check_choice, check_count
 from bayesnets.posterior.binding import extended
 from bayesnets.posterior.draws import FitResult, Outline
 from bayesnets.posterior.posterior import Posterior
+from bayesnets.process import own_default_device
 from bayesnets.runtime.checkpoint import Checkpoint
 from bayesnets.runtime.data import Data, Stream, Table, first_batch
 from bayesnets.runtime.loaders import Loader
@@ -44,6 +46,7 @@ _NOT_A_SUM = (
 _MAKE_IT_A_SUM = "Compute such numbers beforehand, and keep factors inside the data plate."
 
 
+@own_default_device()
 def fit(
     model: Callable,
     x: Any = None,
@@ -261,6 +264,8 @@ def _check_general(method: Method, sample_weight: Any, validation: Any) -> None:
 def _check_model(model: BoundModel, method: Method, data: Data) -> None:
     if not model.sites:
         raise ValueError("The model has nothing to fit: no latent site and no trainable weight.")
+    if method.needs_float64:
+        check_float64(model.device, f"method={method.name!r}")
     if not method.takes_index and any(site.role is Role.INDEX for site in model.sites.values()):
         raise ValueError(
             f"The model has an epistemic index, which {method.name!r} would mistake for an "

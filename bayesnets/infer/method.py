@@ -57,6 +57,7 @@ class Method(ABC):
     """
 
     name: ClassVar[str]
+    needs_float64: ClassVar[bool] = False  # on the model's device
     needs_rows: ClassVar[bool] = False  # whether it serves only a model of independent rows
     takes_index: ClassVar[bool] = False  # whether it can train a model with an epistemic index
 

@@ -23,7 +23,7 @@ def check_reached(problem: Problem, result: FitResult) -> None:
     """Warn if most of a few training rows lie far from their own predictions."""
     rows = problem.some_rows
     rows = rows.take(rows.weight > 0) if problem.model.shortcuts.chunks else rows
-    is_raw = len(rows.y) >= _FEWEST_ROWS and (rows.y.double().abs().mean(0) > _RAW).any()
+    is_raw = len(rows.y) >= _FEWEST_ROWS and (rows.y.float().abs().mean(0) > _RAW).any()
     if not is_raw:
         return
     numbers = range(min(_DRAWS, result.draws.count))
@@ -34,7 +34,7 @@ def check_reached(problem: Problem, result: FitResult) -> None:
         outputs["parameters"][name].reshape(len(numbers), len(rows.y), -1).astype(float)
         for name in ("loc", "scale")
     )
-    y = rows.y.double().cpu().numpy().reshape(loc.shape[1:])
+    y = rows.y.cpu().double().numpy().reshape(loc.shape[1:])
     errors, spread = np.abs(y - loc.mean(0)), np.sqrt((scale**2).mean(0) + loc.var(0))
     is_missed = np.median(errors / spread, 0) > 2  # a sound fit gives two thirds
     if isinstance(problem.data, Table):  # a loader's first rows may all be alike

@@ -55,7 +55,7 @@ class Density(Layout):
         self.gaussian = set(normal)
         self.prior_mean = self.flatten({name: prior.loc for name, prior in normal.items()})
         self.prior_precision = self.flatten({n: prior.scale**-2 for n, prior in normal.items()})
-        precisions = self.prior_precision[self.prior_precision > 0].double()
+        precisions = self.prior_precision[self.prior_precision > 0].cpu().double()
         self._log_normaliser = (0.5 * (precisions / (2 * math.pi)).log().sum()).to(self.dtype)
 
     def holding(self, names: Collection[str], theta: Tensor) -> "Density":

@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bayesnets.model.plain import plain_attributes, plain_calls
-from bayesnets.process import LOCK
+from bayesnets.process import LOCK, USERS_DEVICE
 
 HALVES = torch.float16, torch.bfloat16  # too coarse for a density, so they are widened
 
@@ -229,6 +229,12 @@ def users_name(name: str) -> str:
     """Return a name among ``Modules`` as the user knows it: within a ``BNN``'s network."""
     name = f"{name}.".removeprefix("module.0.").removeprefix("base.").removeprefix("net.")
     return name[:-1]
+
+
+def chosen_device(named: torch.device | str | None, tensors: Iterable[Tensor]) -> torch.device:
+    """Return the named device, or else the first tensor's, or else the user's default."""
+    home = next((tensor.device for tensor in tensors), USERS_DEVICE.get())
+    return torch.empty(0, device=named or home).device  # "cuda" gains its index
 
 
 def on_device(device: torch.device) -> AbstractContextManager:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bayesnets.model.discovery import Discovery
 from bayesnets.model.inputs import Batch, Inputs, Schema, as_targets, count_rows, parts, take_rows
-from bayesnets.model.modules import Modules
+from bayesnets.model.modules import Modules, chosen_device
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.model.structure import width_of
 from bayesnets.process import seeded
@@ -40,8 +40,7 @@ class Reading:
         self._function = function
         owned: list[Tensor] = list(Modules(function).parameters())
         given = [part for part in parts(x) if isinstance(part, Tensor)]
-        home = next((tensor.device for tensor in owned + given), "cpu")
-        self.device = torch.empty(0, device=device or home).device  # "cuda" gains its index
+        self.device = chosen_device(device, owned + given)
         dtypes, schemas = _dtypes(owned, given), [schema] if schema else Schema.of(x).readings(x)
         failures: dict[int, Exception] = {}
         for is_pilot, self.schema, self.dtype in product((True, False), schemas, dtypes):

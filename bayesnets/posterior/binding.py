@@ -16,9 +16,12 @@ from bayesnets.options import check_choice
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.general import predict_site
 from bayesnets.posterior.prediction import Predictor
+from bayesnets.process import own_default_device
 
 if TYPE_CHECKING:  # it brings xarray, which a fit need not wait for
     from bayesnets.predictive.predictive import Predictive
+
+Place = BoundModel | torch.device | str | None  # the model as it was fitted, or just its device
 
 _ENOUGH_ROWS = 32  # for adopted draws, whose first rows may be too few to compare shortcuts on
 
@@ -46,10 +49,10 @@ class Binding:
         How the model reads its input, and where it runs; None until that is known.
     """
 
-    def __init__(self, function: Callable, result: FitResult, model: BoundModel | None) -> None:
-        self.function, self.result = function, result
-        self._model = model if model and model.has_rows else None
-        self.schema, self.device = result.schema, None if model is None else model.device
+    def __init__(self, function: Callable, result: FitResult, place: Place) -> None:
+        self.function, self.result, self.schema = function, result, result.schema
+        self._model = place if isinstance(place, BoundModel) and place.has_rows else None
+        self.device = place.device if isinstance(place, BoundModel) else place
         self._programs: dict = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -127,6 +130,7 @@ class Binding:
         family, outputs = predict_site(model, self.result, numbers, str(name), redraw, sites)
         return Predictive(family, chains=chains, **outputs)
 
+    @own_default_device()
     def predict(
         self,
         model: BoundModel,
@@ -162,6 +166,7 @@ class Binding:
         numbers = [n * total // draws for n in range(draws)] if is_chain else range(draws)
         return numbers, 1 if draws % result.chains else result.chains
 
+    @own_default_device()
     def _terms(self, numbers: Sequence[int], inputs: dict[str, Any], y: np.ndarray) -> dict:
         """Return the masks, scales and factors of these rows, given their targets."""
         model = self.model_for(x := inputs.get("", inputs))

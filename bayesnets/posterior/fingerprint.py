@@ -1,7 +1,7 @@
 """Tell whether a file belongs to a model. Equal shapes do not make equal models."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_map_only
 from bayesnets.model.inputs import take_rows
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.posterior.binding import Binding
-from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.prediction import Predictor
 from bayesnets.predictive.families import describe
 from bayesnets.runtime.extent import CENTRAL_ROWS, rows_across
@@ -27,12 +26,13 @@ from bayesnets.runtime.probes import (
 )
 
 
-def fingerprints_of(function: Callable, result: FitResult) -> dict[str, Any]:
+def fingerprints_of(fitted: Binding) -> dict[str, Any]:
     """Record what some draws give for invented rows. A model may accept only real ones."""
+    result = fitted.result
     saved: dict[str, Any] = {"fingerprint": None, "probes": None}
     if result.schema is None:  # draws that have never seen rows
         return saved
-    binding = Binding(function, result, None)  # afresh, as a loader will have to
+    binding = Binding(fitted.function, result, fitted.device)  # afresh, as a loader will have to
     with suppress(*FAILURES):
         saved["fingerprint"] = _first_draw_on_three_rows(binding)
     for with_y in (True, False) if result.extent else ():
@@ -41,9 +41,9 @@ def fingerprints_of(function: Callable, result: FitResult) -> dict[str, Any]:
     return saved
 
 
-def check_fingerprints(function: Callable, result: FitResult, saved: dict[str, Any]) -> None:
+def check_fingerprints(binding: Binding, saved: dict[str, Any]) -> None:
     """Refuse a model that does not repeat the saved numbers."""
-    binding, probes = Binding(function, result, None), saved.get("probes")
+    probes = saved.get("probes")
     try:
         if saved["fingerprint"]:
             _check_predictions(saved["fingerprint"], _first_draw_on_three_rows(binding))

@@ -16,7 +16,7 @@ import xarray as xr
 from bayesnets.io import arviz_bridge
 from bayesnets.io.packing import copied, pack, unpack
 from bayesnets.model.inputs import Field, Schema
-from bayesnets.posterior.binding import Binding
+from bayesnets.posterior.binding import Binding, Place
 from bayesnets.posterior.draws import Draws, FactoredNormal, FitResult, Mixture, Outline, Rotation
 from bayesnets.posterior.fingerprint import check_fingerprints, fingerprints_of
 from bayesnets.predictive.groups import escaped
@@ -84,11 +84,13 @@ def own_groups(
     rest["mixture"] = mixture and asdict(mixture)
     rest["schema"] = result.schema and asdict(result.schema)["fields"]
     rest["extent"] = result.extent
-    rest |= fingerprints_of(binding.function, result) if with_mixture else {"fingerprint": None}
+    rest |= fingerprints_of(binding) if with_mixture else {"fingerprint": None}
     return groups | {"bayesnets": pack(rest)}
 
 
-def from_groups(groups: Mapping[str, xr.Dataset], model: Callable) -> FitResult:
+def from_groups(
+    groups: Mapping[str, xr.Dataset], model: Callable, device: Place = None
+) -> FitResult:
     """Return the result that these groups hold for this model, or another library's draws."""
     table = groups["posterior"]
     table = table.expand_dims([dim for dim in ("chain", "draw") if dim not in table.dims])
@@ -111,7 +113,7 @@ def from_groups(groups: Mapping[str, xr.Dataset], model: Callable) -> FitResult:
         outline=Outline(**rest.get("outline", {})),
         **{name: rest[name] for name in (*_TABLES, *_PLAIN)},
     )
-    check_fingerprints(model, result, rest)
+    check_fingerprints(Binding(model, result, device), rest)
     return result
 
 

@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler
 
 from bayesnets.errors import CompilationError
-from bayesnets.model.bound import BoundModel
 from bayesnets.model.general.arguments import Call
 from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.inputs import count_rows, take_rows
 from bayesnets.options import check_choice, check_count
-from bayesnets.posterior.binding import Binding
+from bayesnets.posterior.binding import Binding, Place
 from bayesnets.posterior.draws import Draws, FitResult
-from bayesnets.process import seeded
+from bayesnets.process import own_default_device, seeded
 
 if TYPE_CHECKING:  # these, and the groups below, are slow to import, and a fit needs none of them
     import xarray as xr
@@ -76,13 +75,14 @@ class Posterior:
     info: dict[str, Any]
     binding: Binding  # for the library's own use
 
-    def __init__(self, model: Callable, result: FitResult, bound: BoundModel | None = None) -> None:
+    def __init__(self, model: Callable, result: FitResult, place: Place = None) -> None:
         shown = {
             name: value for name, value in vars(result).items() if name in Posterior.__annotations__
         }
-        vars(self).update(shown, model=model, binding=Binding(model, result, bound))
+        vars(self).update(shown, model=model, binding=Binding(model, result, place))
 
     @classmethod
+    @own_default_device()
     def from_draws(
         cls,
         model: Callable,
@@ -108,6 +108,7 @@ class Posterior:
         return cls(model, FitResult(Draws(count, stored), fixed, chains))
 
     @classmethod
+    @own_default_device()
     def from_arviz(cls, idata: Any, model: Callable) -> "Posterior":
         """Adopt the ``posterior`` group of an ArviZ object."""
         from bayesnets.posterior import groups
@@ -118,13 +119,21 @@ class Posterior:
         return cls(model, result)
 
     @classmethod
-    def load(cls, path: str | os.PathLike, model: Callable) -> "Posterior":
-        """Read a file that ``save`` wrote, given the same model, which need not be trained."""
+    @own_default_device()
+    def load(
+        cls, path: str | os.PathLike, model: Callable, *, device: torch.device | str | None = None
+    ) -> "Posterior":
+        """Read a file that ``save`` wrote, given the same model, which need not be trained.
+
+        ``device`` is where to predict; by default, where the model's modules are, or else ``x``.
+        """
         from bayesnets.io import files
         from bayesnets.posterior import groups
 
-        return cls(model, groups.from_groups(files.read(path, "posterior")[0], model))
+        result = groups.from_groups(files.read(path, "posterior")[0], model, device)
+        return cls(model, result, device)
 
+    @own_default_device()
     def save(self, path: str | os.PathLike) -> None:
         """Write one netCDF file, atomically. ArviZ opens it; it holds no training rows."""
         from bayesnets.io import files
@@ -132,6 +141,7 @@ class Posterior:
 
         files.write(path, "posterior", groups.file_groups(self.binding), {})
 
+    @own_default_device()
     def predict(
         self,
         x: Any = None,
@@ -219,6 +229,7 @@ class Posterior:
         """
         return self.predict(x).diagnostics()
 
+    @own_default_device()
     def to_arviz(
         self,
         x: Any = None,

@@ -13,9 +13,11 @@ from bayesnets.options import check_count
 from bayesnets.posterior.draws import Draws, FitResult
 from bayesnets.posterior.posterior import Posterior
 from bayesnets.predictive.predictive import Predictive
+from bayesnets.process import own_default_device
 from bayesnets.runtime.seeds import Seed
 
 
+@own_default_device()
 def prior_predictive(
     model: Callable, x: Any, *, draws: int = 200, sites: Sequence[str] = (), seed: int | None = None
 ) -> Predictive:

@@ -90,7 +90,7 @@ class Loader:
 
         def targets(workers: int) -> np.ndarray:
             batches = (as_tensor(y, "y") for _, y in self.pairs(num_workers=workers))
-            sums = [y.double().reshape(len(y), -1).sum(1).cpu().numpy() for y in batches]
+            sums = [y.cpu().double().reshape(len(y), -1).sum(1).numpy() for y in batches]
             return np.sort(np.concatenate(sums))
 
         workers = self._loader.num_workers

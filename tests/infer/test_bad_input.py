@@ -236,3 +236,12 @@ def test_columns_are_realigned_or_refused():
         posterior.predict(X[:, :1])
     with pytest.raises(ValueError, match="NaN"):
         posterior.predict(spoiled(X, np.nan))
+
+
+def test_a_method_cannot_take_a_built_in_ones_name():
+    with pytest.raises(ValueError, match=r"'nuts' is that of bn.infer.NUTS"):
+
+        class Mine(SVI):
+            name = "nuts"
+
+    assert isinstance(brief("nuts"), NUTS)

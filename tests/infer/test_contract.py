@@ -267,3 +267,5 @@ def test_a_posterior_fitted_on_a_gpu_loads_on_a_cpu(name, engine, tmp_path):
     posterior.save(tmp_path / "posterior.nc")
     loaded = bn.Posterior.load(tmp_path / "posterior.nc", small_bnn())
     np.testing.assert_allclose(means(loaded), means(posterior), atol=1e-3)
+    loaded = bn.Posterior.load(tmp_path / "posterior.nc", small_bnn(), device="cuda")
+    np.testing.assert_allclose(means(loaded), means(posterior), atol=1e-5)

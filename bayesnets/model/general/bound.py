@@ -15,7 +15,7 @@ from bayesnets.model.general.enumeration import RecoveringReplay, SummingReplay,
 from bayesnets.model.general.replay import GeneralDiscovery, GeneralReplay
 from bayesnets.model.inputs import Batch, Inputs
 from bayesnets.model.layers import Layers, running_statistics
-from bayesnets.model.modules import Modules
+from bayesnets.model.modules import Modules, chosen_device
 from bayesnets.model.replay import NotByRowsError, Replay, TargetShapeError
 from bayesnets.model.shortcuts import FAILURES, Point, Shortcuts, spread_points
 from bayesnets.model.sites import Role
@@ -131,8 +131,7 @@ class GeneralModel(BoundModel):
         """Run the model on its arguments as they are, or else with floats of another precision."""
         owned = [p for p in Modules(self.function).parameters() if p.is_floating_point()]
         given = [leaf for leaf in tree_leaves(tuple(call)) if isinstance(leaf, Tensor)]
-        home = next((tensor.device for tensor in [*owned, *given]), "cpu")
-        self.device, errors = torch.empty(0, device=device or home).device, []
+        self.device, errors = chosen_device(device, [*owned, *given]), []
         usual = owned[0].dtype if owned else torch.get_default_dtype()
         for dtype, is_forced in [(usual, False), (usual, True), (torch.float64, True)]:
             self.arguments = call.arguments(self.function, self.device, dtype, is_forced)

@@ -38,7 +38,7 @@ AtIndex = Callable[[Tensor, Batch, Tensor], tuple[Replay, Tensor]]
 class IndexedMethod(Method):
     """What the methods with an epistemic index share; ``ENN`` explains the options."""
 
-    needs_rows = takes_index = True
+    needs_float64 = needs_rows = takes_index = True
     indices: int = 8
     bootstrap: bool | None = None
     steps: int | None = None

@@ -77,6 +77,7 @@ class Laplace(Method):
     """
 
     name = "laplace"
+    needs_float64 = True
     weights: str | Sequence[str] = "auto"
     structure: str = "auto"
     curvature: str = "auto"

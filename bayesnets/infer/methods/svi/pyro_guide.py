@@ -22,6 +22,7 @@ from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.general.replay import plates_of
 from bayesnets.model.inputs import Batch
 from bayesnets.model.layers import Layers
+from bayesnets.model.modules import on_device
 from bayesnets.model.program import Program
 from bayesnets.model.replay import Message, Replay
 from bayesnets.model.sites import Layout
@@ -44,7 +45,7 @@ def fit_pyro_guide(
     def plates(subsample: bool) -> Any:
         return plates_of(lambda name, size: size if subsample else None)
 
-    with model.modules.borrowed(), plates(subsamples):
+    with model.modules.borrowed(), on_device(model.device), plates(subsamples):
         guide(rows.x, rows.y)
         with _SuppliedNoise(None) as counter:
             first = _GuideDiscovery(guide, rows.x, rows.y, model.dtype, model.device, validate=True)
