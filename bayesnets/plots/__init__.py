@@ -1,4 +1,4 @@
-"""Plots of predictives. Each draws on the axes `ax`, or on new ones, and returns them."""
+"""Plots of predictives and fits. Each draws on the axes `ax`, or on new ones, and returns them."""
 
 from bayesnets.plots.calibration import (
     accuracy_vs_confidence,
@@ -8,12 +8,14 @@ from bayesnets.plots.calibration import (
 )
 from bayesnets.plots.conformal import rolling_coverage, set_sizes
 from bayesnets.plots.decisions import risk_coverage_curve
+from bayesnets.plots.dependence import partial_dependence
 from bayesnets.plots.training import training_history
 from bayesnets.plots.uncertainty import predictive_bands, uncertainty_map
 
 __all__ = [
     "accuracy_vs_confidence",
     "calibration_curve",
+    "partial_dependence",
     "pit_histogram",
     "predictive_bands",
     "reliability_diagram",
