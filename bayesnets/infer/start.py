@@ -23,10 +23,13 @@ class Start:
         Whether the modules' weights are trained already.
     previous
         The result to warm-start from.
+    hides_dropout
+        Whether it resumes a fit that left off the dropout which only training mode shows.
     """
 
     is_trained: bool = False
     previous: FitResult | None = None
+    hides_dropout: bool = False
 
     @property
     def is_warm(self) -> bool:

@@ -55,6 +55,7 @@ class Checkpoint:
             loops = packing.unpack(groups["loops"])
             self._loops = {int(number): Progress(*saved) for number, saved in loops.items()}
             self.seed = self._identity["seed"] if seed is None else seed
+        self.predates_probes = bool(self._identity) and "probes" not in self._identity
 
     @contextmanager
     def guarding(
@@ -72,6 +73,7 @@ class Checkpoint:
                     f"The checkpoint {self._path} is from another fit, with other "
                     f"{' and '.join(changed)}. Delete it, or choose another path."
                 )
+            self._identity = earlier if self.predates_probes else self._identity
         try:
             yield
         except KeyboardInterrupt as interruption:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import bayesnets as bn
 from bayesnets.infer import Dropout
+from bayesnets.io import files
 from bayesnets.model import dropouts
 from tests.model.networks import Calls, quietly, state_of
 from tests.problems import fit, seeded
@@ -162,3 +163,14 @@ def test_dropout_that_stays_off_is_named(make):
 def test_dropout_behind_the_flag_is_no_cause_for_a_warning():
     with warnings.catch_warnings(action="error"):
         fit(bn.BNN(around(Guarded), bn.nn.Gaussian()), X, X, method=bn.infer.MAP(steps=2))
+
+
+def test_a_checkpoint_that_left_hidden_dropout_off_resumes_so_and_warns(tmp_path):
+    path, net = tmp_path / "fit.nc", around(FORMS["guarded"])
+    model, options = bn.BNN(net, bn.nn.Gaussian()), {"method": Dropout(steps=2), "checkpoint": path}
+    assert "dropout.1" in fit(model, X, X, **options).draws
+    groups, identity = files.read(path, "checkpoint")
+    files.write(path, "checkpoint", groups, {k: v for k, v in identity.items() if k != "probes"})
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="goes on so"):
+            assert "dropout.1" not in fit(model, X, X, **options).draws

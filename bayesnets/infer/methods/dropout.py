@@ -4,6 +4,7 @@ Training tosses coins for every row, as usual. A draw is then one set of masks, 
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -135,6 +136,13 @@ def _in_training_mode(problem: Problem) -> tuple[list[Mask], dict[str, Tensor]]:
         model.run(values, rows.x, rows.y, layers=usual)
         model.run(values, rows.x, rows.y, layers=first)
         if first.dropouts == usual.dropouts:
+            return model.structure.masks, {}
+        if problem.start.hides_dropout:
+            warnings.warn(
+                "The checkpoint's fit left off the dropout that only training mode shows, as in "
+                "attention, and this one goes on so. Delete the checkpoint to fit with all of it.",
+                stacklevel=2,
+            )
             return model.structure.masks, {}
         model.run(values, few.x, few.y, layers=other)
     masks = masks_of(first, values, other.dropouts, (n, len(few.y)))

@@ -1,0 +1,142 @@
+"""Before any work: bind a model to its data, and refuse what a method cannot serve."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from bayesnets.infer.method import METHODS, Method
+from bayesnets.infer.start import initial
+from bayesnets.limits import check_float64
+from bayesnets.model.bound import BoundModel
+from bayesnets.model.density import Density
+from bayesnets.model.general.arguments import Call
+from bayesnets.model.general.bound import GeneralModel, bind
+from bayesnets.model.inputs import Schema
+from bayesnets.model.reading import NOTHING_OBSERVED
+from bayesnets.model.shortcuts import Point, agree
+from bayesnets.model.sites import Role
+from bayesnets.nn.bnn import BNN
+from bayesnets.posterior.draws import Outline
+from bayesnets.runtime.data import Data, Stream, Table
+from bayesnets.runtime.seeds import Seed
+
+_NOT_A_SUM = (
+    "This model cannot be minibatched: its density is not a prior plus a sum over rows, as when a "
+    "prior, a factor or a row's output uses len(x) or x.mean(0)."
+)
+_MAKE_IT_A_SUM = "Compute such numbers beforehand, and keep factors inside the data plate."
+
+
+def bind_checked(
+    function: Callable,
+    call: Call,
+    device: torch.device | str | None,
+    schema: Schema | None,
+    constants: dict[str, torch.Tensor] | None,
+    must_have_rows: bool,
+    also_at: Sequence[Point] = (),
+) -> BoundModel:
+    """Bind a model by its rows if it has any, and else in general."""
+
+    def by_rows(x: Any, y: Any) -> BoundModel:
+        if y is None:
+            raise ValueError("y is missing. It may be left out only when x is a DataLoader.")
+        return BoundModel(function, x, y, device, schema, constants, also_at)
+
+    def in_general() -> GeneralModel:
+        if isinstance(function, BNN):
+            raise ValueError("A BNN takes rows: pass x and y, with one array as y.")
+        model = GeneralModel(function, call, device, constants, also_at)
+        if call.x is not None and not model.first.observations and not model.first.factors:
+            raise ValueError(f"{NOTHING_OBSERVED} Or pass the y that it observes.")
+        run_every_row(model, Table.of(model, None, None))
+        return model
+
+    if must_have_rows or (isinstance(function, BNN) and call.x is not None and call.rows(function)):
+        return by_rows(call.x, call.y)
+    return bind(function, call, by_rows, in_general)
+
+
+def outline_of(model: BoundModel, call: Call) -> Outline:
+    """Return what prediction must know of the fitted call, such as which site observed ``y``."""
+    if not isinstance(model, GeneralModel):
+        return Outline([model.observed], model.observed, model.plates)
+    seen, target = model.first.observations, None
+    if (
+        call.x is not None
+        and isinstance(y := model.arguments[0][-1], torch.Tensor)
+        and call.y is not None
+    ):
+        same = [
+            n
+            for n, o in seen.items()
+            if o.value.numel() == y.numel() and agree(o.value.flatten(), y.flatten().to(o.value))
+        ]
+        target = same[0] if same else ""
+    columns = list(map(str, call.x.columns)) if hasattr(call.x, "columns") else None
+    return Outline(list(seen), target, model.plates, False, not any(model.arguments), columns)
+
+
+def check_general(method: Method, sample_weight: Any, validation: Any) -> None:
+    """Refuse what tells rows apart, for a model that has none."""
+    able = sorted(name for name, kind in METHODS.items() if not kind.needs_rows)
+    options = {
+        name: getattr(method, name, None) for name in ("batch_size", "bootstrap", "adversarial")
+    }
+    options |= {"sample_weight": sample_weight is not None, "validation": validation is not None}
+    options |= {"loss='brier'": getattr(method, "loss", None) == "brier"}
+    asked = [f"method={method.name!r}"] * method.needs_rows + [n for n, on in options.items() if on]
+    if asked:
+        raise ValueError(
+            f"{asked[0]} needs a model(x, y) of independent rows, with one observed site and only "
+            f"shared, continuous latents, and this is not one. Use one of {able} on all the data."
+        )
+
+
+def check_model(model: BoundModel, method: Method, data: Data) -> None:
+    """Refuse a model that does not suit the method, and warn of the shortcuts that it forgoes."""
+    if not model.sites:
+        raise ValueError("The model has nothing to fit: no latent site and no trainable weight.")
+    if method.needs_float64:
+        check_float64(model.device, f"method={method.name!r}")
+    if not method.takes_index and any(site.role is Role.INDEX for site in model.sites.values()):
+        raise ValueError(
+            f"The model has an epistemic index, which {method.name!r} would mistake for an "
+            "unknown to infer. Use method='enn'."
+        )
+    if model.shortcuts.mixes_rows:
+        warnings.warn(
+            "This model's output for a row depends on other rows, as with x.mean(0) or len(x). It "
+            "cannot be chunked, and its predictions depend on which rows are passed together.",
+            stacklevel=4,
+        )
+    if not model.shortcuts.minibatches and isinstance(data, Stream):
+        raise ValueError(f"{_NOT_A_SUM} {_MAKE_IT_A_SUM} Or pass arrays instead of a DataLoader.")
+    batch_size = getattr(method, "batch_size", None) or len(data)
+    if not model.shortcuts.minibatches and batch_size < len(data):
+        message = f"{_NOT_A_SUM} So batch_size is ignored, and each step reads all rows."
+        warnings.warn(f"{message} {_MAKE_IT_A_SUM}", stacklevel=4)
+
+
+@torch.no_grad()
+def run_every_row(model: BoundModel, data: Data) -> None:
+    """Run the model with all of torch's checks on, which later runs skip."""
+    density, priors = Density(model), []
+    theta = initial(density, Seed(0))
+    with model.comparable():
+        for batch in data.sweep(
+            model.rows_per_pass() if model.shortcuts.minibatches else len(data)
+        ):
+            replay = density.replay(theta, batch, validate=True)
+            for observation in replay.observations.values():
+                observation.check_support()
+            priors.append(density.log_prior(theta, replay))
+            if not (density.log_likelihood(replay, batch) + priors[-1]).isfinite():
+                raise ValueError(
+                    "The model's log density is not finite at its starting point. Standardise x "
+                    "and y, and check the initial weights and any factors."
+                )
+            if not agree(priors[0], priors[-1]):  # which rows beyond the inspected ones may reveal
+                raise ValueError(f"{_NOT_A_SUM} {_MAKE_IT_A_SUM}")
