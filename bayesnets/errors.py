@@ -1,5 +1,11 @@
 """The errors and warnings that a program may want to catch. Bad input is a plain ValueError."""
 
+import contextlib
+import inspect
+import os
+import traceback
+import warnings
+
 __all__ = [
     "CompilationError",
     "ConvergenceWarning",
@@ -7,6 +13,16 @@ __all__ = [
     "EagerFallbackWarning",
     "TooFewRowsWarning",
 ]
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line where the user's code entered the library."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    depth = max(place for place, file in enumerate(files, 1) if file.startswith(_PACKAGE))
+    is_wrapped = files[depth : depth + 1] == [contextlib.__file__]
+    warnings.warn(message, category, stacklevel=depth + 1 + is_wrapped)
 
 
 class CompilationError(RuntimeError):

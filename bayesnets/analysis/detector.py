@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from fractions import Fraction
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ import xarray as xr
 from bayesnets.analysis.conformal.ranks import order_statistic, rank
 from bayesnets.analysis.inputs import held_out
 from bayesnets.analysis.ood import checked_score, measure_of, measured, unmasked_rows, usual_score
-from bayesnets.errors import TooFewRowsWarning
+from bayesnets.errors import TooFewRowsWarning, warn
 from bayesnets.io import files
 from bayesnets.options import check_level
 
@@ -66,12 +65,11 @@ class OODDetector:
             measure,
         )
         if len(self._scores) < (needed := math.ceil(1 / self._rate) - 1):
-            warnings.warn(
+            warn(
                 f"A false-alarm rate of {float(self._rate):g} needs at least {needed} calibration "
                 f"rows and has {len(self._scores)}, so no row is flagged. Add rows or raise the "
                 "rate.",
                 TooFewRowsWarning,
-                stacklevel=2,
             )
         return self
 

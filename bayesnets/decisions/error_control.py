@@ -1,7 +1,6 @@
 """A threshold for abstaining that holds an error rate, with a guarantee."""
 
 import os
-import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import stats
 from bayesnets.analysis.inputs import held_out
 from bayesnets.analysis.ood import checked_score, measure_of, measured
 from bayesnets.decisions.abstention import expected_loss_score, judged_rows, tally
+from bayesnets.errors import warn
 from bayesnets.io import files
 from bayesnets.options import check_level, check_positive
 
@@ -93,10 +93,9 @@ class ErrorControl:
         scores, wrong, _ = judged_rows(pred, y, measured(pred, measure), options["tolerance"])
         threshold = _learn_then_test(scores, wrong, rate, 1 - options["confidence"])
         if threshold == -np.inf:
-            warnings.warn(
+            warn(
                 f"These {len(scores)} rows cannot show an error rate of {rate:g} at any threshold, "
-                "so every row is flagged. Add rows, improve the model, or raise error_rate.",
-                stacklevel=2,
+                "so every row is flagged. Add rows, improve the model, or raise error_rate."
             )
         self._learned = xr.Dataset(
             {"threshold": threshold, "coverage": np.mean(scores <= threshold)}

@@ -1,7 +1,6 @@
 """Check what a user gives an estimator beside the table: options, network, likelihood, weights."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from sklearn.utils import check_array
 from torch import nn
 
+from bayesnets.errors import warn
 from bayesnets.options import check_positive
 
 
@@ -84,9 +84,8 @@ def read_weights(sample_weight: Any, rows: int) -> np.ndarray:
             f"It has shape {weight.shape}, from {weight.min()} to {weight.max()}."
         )
     if weight.sum() < 0.25 * np.count_nonzero(weight):
-        warnings.warn(
+        warn(
             f"Weights count as rows, and these make {rows} rows count as {weight.sum():.3g}. If "
-            "they are only relative, divide them by their mean.",
-            stacklevel=4,
+            "they are only relative, divide them by their mean."
         )
     return weight

@@ -1,6 +1,5 @@
 """The classifier: number the labels, and answer in them."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from bayesnets import nn
 from bayesnets.analysis.conformal import SplitConformal
+from bayesnets.errors import warn
 from bayesnets.estimators.base import BayesianEstimator, Targets
 from bayesnets.estimators.checks import count_outputs
 from bayesnets.estimators.columns import target_columns
@@ -98,7 +98,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         self._is_multilabel = len(columns) > 1
         if len(columns) == 1 and np.asarray(y).ndim == 2:
             message = "A column-vector y was passed when a 1d array was expected."
-            warnings.warn(message, DataConversionWarning, stacklevel=4)
+            warn(message, DataConversionWarning)
         labels = np.column_stack(columns) if self._is_multilabel else columns[0]
         if labels.dtype == object and len({isinstance(v, str) for v in labels.flat}) > 1:
             raise ValueError("y mixes text and numbers. Convert its labels to one of the two.")
@@ -162,8 +162,7 @@ def _check_spellings(labels: list[str]) -> None:
     """Labels are answered as they were given, so doubtful ones are pointed out and not merged."""
     warn_of_respellings("y has labels", labels, labels)
     if blank := [label for label in labels if label.strip() in ("", "nan", "NaN", "<NA>")]:
-        warnings.warn(
+        warn(
             f"y has the label {blank[0]!r}, which counts as a class. If it stands for a missing "
-            "label, drop those rows.",
-            stacklevel=5,
+            "label, drop those rows."
         )

@@ -4,7 +4,6 @@ Scikit-learn's transformers learn each encoding. Only their plain numbers and na
 saved estimator depends on neither pickle nor a version of scikit-learn.
 """
 
-import warnings
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -13,6 +12,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from bayesnets.errors import warn
 from bayesnets.estimators import columns, text
 from bayesnets.estimators.columns import Table
 
@@ -91,10 +91,9 @@ class Numbers:
             encoder.extents = np.abs(encoder._standardised(values)).max(1).tolist()
         if len(values) and not encoder.tail and (wild := wild_rows(values)).any():
             odd = column[present][wild]
-            warnings.warn(
+            warn(
                 f"Column {name!r} holds {odd.iloc[0]} in row {odd.index[0]}, so far from most of "
-                "its values that they look alike. If it stands for unknown, mark it as missing.",
-                stacklevel=2,
+                "its values that they look alike. If it stands for unknown, mark it as missing."
             )
         return encoder
 
@@ -109,10 +108,9 @@ class Numbers:
         values = self._read(name, column)
         missing = np.isnan(values)
         if missing.any() and not self.has_gaps:
-            warnings.warn(
+            warn(
                 f"Column {name!r} has missing values, but had none in training. Its mean stands in "
-                "for them, so the predictions for those rows are too sure.",
-                stacklevel=2,
+                "for them, so the predictions for those rows are too sure."
             )
         features = self._standardised(values)
         if self.extents is not None:
@@ -151,11 +149,10 @@ class Numbers:
                 if is_ignored
                 else "Predictions for such rows mean little."
             )
-            warnings.warn(
+            warn(
                 f"Column {name!r} holds {column.iloc[far.argmax()]} in row "
                 f"{column.index[far.argmax()]}, far beyond all its values in training. {outcome} "
-                "Check its units, and mark unknown values as missing.",
-                stacklevel=2,
+                "Check its units, and mark unknown values as missing."
             )
         return far & is_ignored
 
@@ -241,11 +238,10 @@ class Categories:
         unseen = counts.index.difference(known)
         text.warn_of_respellings(f"Column {name!r} has categories", known, unseen)
         if len(unseen) == len(counts) > 1 and counts.sum() >= 10:
-            warnings.warn(
+            warn(
                 f"Column {name!r} holds none of its categories from training, such as {known[:3]}, "
                 f"but {list(unseen[:3])}, which all count as one. If they were renamed or binned "
-                "anew, name them as in training.",
-                stacklevel=2,
+                "anew, name them as in training."
             )
 
     @staticmethod
@@ -302,10 +298,9 @@ class Features:
             )
         has_words = not all(map(str.isdigit, table.columns if table.is_named else self.encoders))
         if table.is_named != self.is_named and has_words:
-            warnings.warn(
+            warn(
                 f"X has {'' if table.is_named else 'no '}column names, unlike the table that "
-                f"{owner} was fitted on, so its columns are matched by position.",
-                stacklevel=4,
+                f"{owner} was fitted on, so its columns are matched by position."
             )
         return Table(dict(zip(self.encoders, table.columns.values(), strict=True)), self.is_named)
 

@@ -1,6 +1,5 @@
 """The regressor: standardise the targets, and answer in their own units."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from sklearn.utils import Tags
 
 from bayesnets import nn
 from bayesnets.analysis.conformal import SplitConformal
+from bayesnets.errors import warn
 from bayesnets.estimators.base import BayesianEstimator, Targets
 from bayesnets.estimators.checks import count_outputs
 from bayesnets.estimators.columns import as_numbers, kind_of, target_columns
@@ -153,11 +153,10 @@ def _units(
         return centre_and_spread(y, weight)
     is_absorbed = has_tails and wild.sum() <= max(1, len(y) // 50)
     outcome = "count as outliers" if is_absorbed else "may spoil the predictions for all rows"
-    warnings.warn(
+    warn(
         f"{name} is {y[wild][0]:g} or the like in {wild.sum()} row(s), while all others lie "
         f"between {y[~wild].min():.3g} and {y[~wild].max():.3g}. Those rows {outcome}. Drop them "
-        "if the value stands for unknown; if it is real, consider fitting a logarithm of y.",
-        stacklevel=2,
+        "if the value stands for unknown; if it is real, consider fitting a logarithm of y."
     )
     kept = ~wild if is_absorbed else slice(None)
     return centre_and_spread(y[kept], None if weight is None else weight[kept])

@@ -2,10 +2,11 @@
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable
 
 import pandas as pd
+
+from bayesnets.errors import warn
 
 _MONTHS = "january february march april may june july august september october november december"
 # Digits among signs and separators, and at most a short word apart: "$1,200", "12 kg", "9:30".
@@ -47,11 +48,10 @@ def check_is_categories(name: str, text: pd.Series) -> None:
     # A few of them are as likely to be categories: "1st" to "3rd", or "Ward 1" to "Ward 12".
     with_digits = most(rf"(?!{_CODE}$).*\d.*")
     if len(with_digits) > (12 if all(value[0].isalpha() for value in with_digits) else 3):
-        warnings.warn(
+        warn(
             f"Column {name!r} is text that holds digits in most rows, such as "
             f"{list(with_digits[:3])}, and its values count as unrelated categories. If they are "
-            f"numbers or dates, convert them. {_CURE}",
-            stacklevel=2,
+            f"numbers or dates, convert them. {_CURE}"
         )
 
 
@@ -60,10 +60,9 @@ def warn_of_respellings(holder: str, known: Iterable[str], values: Iterable[str]
     spellings = {_essence(value): value for value in known if value}
     pairs = [(value, spellings.get(_essence(value), value)) for value in sorted(values)]
     if alike := [pair for pair in pairs if pair[0] != pair[1]]:
-        warnings.warn(
+        warn(
             f"{holder} that are spelled almost alike, and count as different: {alike[:3]}. If "
-            "they mean the same, give them one spelling.",
-            stacklevel=2,
+            "they mean the same, give them one spelling."
         )
 
 

@@ -1,11 +1,11 @@
 """Before any work: bind a model to its data, and refuse what a method cannot serve."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from bayesnets.errors import warn
 from bayesnets.infer.method import METHODS, Method
 from bayesnets.infer.start import initial
 from bayesnets.limits import check_float64
@@ -107,17 +107,16 @@ def check_model(model: BoundModel, method: Method, data: Data) -> None:
             "unknown to infer. Use method='enn'."
         )
     if model.shortcuts.mixes_rows:
-        warnings.warn(
+        warn(
             "This model's output for a row depends on other rows, as with x.mean(0) or len(x). It "
-            "cannot be chunked, and its predictions depend on which rows are passed together.",
-            stacklevel=4,
+            "cannot be chunked, and its predictions depend on which rows are passed together."
         )
     if not model.shortcuts.minibatches and isinstance(data, Stream):
         raise ValueError(f"{_NOT_A_SUM} {_MAKE_IT_A_SUM} Or pass arrays instead of a DataLoader.")
     batch_size = getattr(method, "batch_size", None) or len(data)
     if not model.shortcuts.minibatches and batch_size < len(data):
         message = f"{_NOT_A_SUM} So batch_size is ignored, and each step reads all rows."
-        warnings.warn(f"{message} {_MAKE_IT_A_SUM}", stacklevel=4)
+        warn(f"{message} {_MAKE_IT_A_SUM}")
 
 
 @torch.no_grad()

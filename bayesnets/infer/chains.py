@@ -1,13 +1,12 @@
 """What the Markov chain methods share: where chains begin, and the checks on where they went."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
-from bayesnets.errors import ConvergenceWarning, DivergenceError
+from bayesnets.errors import ConvergenceWarning, DivergenceError, warn
 from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.optimiser import Objective, Training, fit_likelihood, minimise
 from bayesnets.infer.problem import Problem
@@ -143,4 +142,4 @@ def _mixing(problem: Problem, result: FitResult) -> tuple[Tensor, Tensor]:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, ConvergenceWarning, stacklevel=5)
+    warn(message, ConvergenceWarning)

@@ -1,7 +1,6 @@
 """Adam (Kingma and Ba, 2015) as a pure step, and the training run that most methods begin with."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bayesnets.compiler.derivatives import value_and_grad
-from bayesnets.errors import ConvergenceWarning, DivergenceError
+from bayesnets.errors import ConvergenceWarning, DivergenceError, warn
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
 from bayesnets.model.sites import is_unconstrained
@@ -214,9 +213,8 @@ def _check_progress(history: dict[str, Tensor], travel: Tensor, label: str) -> N
         )
     # Adam moves about lr per step, so a value that went most of that way never arrived.
     if len(lr) >= 1000 and (travel.abs() > 0.75 * lr.sum()).any():
-        warnings.warn(
+        warn(
             f"The {label} fit ended while some values were still moving at full speed. "
             "Standardise x and y, or raise steps or lr.",
             ConvergenceWarning,
-            stacklevel=2,
         )

@@ -4,11 +4,9 @@ Defaults suit targets of about unit size. Given prices, an optimiser stops far s
 with a noise that is still far too small, and its loss does not show which.
 """
 
-import warnings
-
 import numpy as np
 
-from bayesnets.errors import ConvergenceWarning
+from bayesnets.errors import ConvergenceWarning, warn
 from bayesnets.infer.problem import Problem
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.prediction import Predictor
@@ -41,10 +39,9 @@ def check_reached(problem: Problem, result: FitResult) -> None:
         is_missed |= (np.median(errors, 0) > 3 * y.std(0)) & (y.std(0) > 0)
     if is_missed.any():
         error, predicted = (np.median(a[:, is_missed.argmax()]) for a in (errors, spread))
-        warnings.warn(
+        warn(
             "This fit does not explain its own training rows: they miss their predictions by "
             f"about {error:.3g}, with a predicted spread of {predicted:.3g}. Standardise y, and "
             "get its units back with pred.rescaled(shift, scale).",
             ConvergenceWarning,
-            stacklevel=3,
         )

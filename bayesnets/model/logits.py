@@ -1,6 +1,5 @@
 """Check that what a likelihood takes for logits are logits, with their classes last."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Binomial, Categorical, Multinomial, OneHotCategorical
 
+from bayesnets.errors import warn
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.class_axis import FeatureAxes, axis_cure
 from bayesnets.model.shortcuts import FAILURES
@@ -40,7 +40,7 @@ def _check_axis(logits: Tensor, axis: int | None, has_targets: bool) -> None:
     if axis in (None, 0, logits.ndim - 1):
         return
     if not has_targets or logits.movedim(axis, -1).shape == logits.shape:
-        warnings.warn(f"{axis_cure(axis)} As it is, its answers are wrong.", stacklevel=4)
+        warn(f"{axis_cure(axis)} As it is, its answers are wrong.")
 
 
 def _at_far_points(model: BoundModel, name: str, x: Any, y: Any) -> Iterator[Tensor]:
@@ -74,4 +74,4 @@ def _check_unbounded(model: BoundModel, points: Iterator[Tensor]) -> None:
         )
         if any(site.is_weight for site in model.sites.values()):
             raise ValueError(message)
-        warnings.warn(message, stacklevel=4)  # priors with bounds may be what holds them there
+        warn(message)  # priors with bounds may be what holds them there

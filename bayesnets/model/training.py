@@ -2,7 +2,6 @@
 
 import random
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from inspect import unwrap
 from types import CodeType
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bayesnets.errors import warn
 from bayesnets.model.layers import TRAINING, Layers
 from bayesnets.model.modules import Modules, users_name
 from bayesnets.model.plain import spectral_norms
@@ -54,12 +54,11 @@ class TrainingMode:
         training = [path for path, module in self._modules.items() if module.training]
         paths = self._different([path for path in self._asking if path in training])
         if paths := paths + self._scripted(training, r'name="training"'):
-            warnings.warn(
+            warn(
                 f"These modules act differently in training mode, but are fitted in evaluation "
                 f"mode: {self._names(paths)}. To accept that, call .eval() on them. Or train the "
                 "network in torch, call .eval(), and pass init='trained'. In place of a scripted "
-                "module, pass the original.",
-                stacklevel=5,
+                "module, pass the original."
             )
 
     def with_dropout(self) -> dict[str, Tensor]:
@@ -79,11 +78,10 @@ class TrainingMode:
             or (trial.generators != usual.generators and type(self._modules[path]) is not nn.RReLU)
         ]
         if hiding := hiding + self._scripted(self._modules, r"aten::\w*dropout"):
-            warnings.warn(
+            warn(
                 f"The dropout in {self._names(hiding)} stays off, because such a module is "
                 "scripted, tosses its own coins, or does more than drop out in training mode. Use "
-                "nn.Dropout, outside any script and any `if self.training`.",
-                stacklevel=6,
+                "nn.Dropout, outside any script and any `if self.training`."
             )
         return self._flags(paths)
 

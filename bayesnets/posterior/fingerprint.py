@@ -1,6 +1,5 @@
 """Tell whether a file belongs to a model. Equal shapes do not make equal models."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from bayesnets.errors import warn
 from bayesnets.model.inputs import take_rows
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.posterior.binding import Binding
@@ -57,10 +57,9 @@ def check_fingerprints(binding: Binding, saved: dict[str, Any]) -> None:
             "was fitted, or fit again."
         )
     if changed:  # which no prediction uses, and which may be made from rows that are not at hand
-        warnings.warn(
+        warn(
             f"This model differs from the fitted one in {' and '.join(changed[:3])}. The draws "
-            "are still those of the old prior: fit again to use the new one.",
-            stacklevel=4,
+            "are still those of the old prior: fit again to use the new one."
         )
 
 

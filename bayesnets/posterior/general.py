@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from pyro.distributions.hmm import HiddenMarkovModel
 from torch import Tensor
 from torch.distributions import LowRankMultivariateNormal, MultivariateNormal, Normal
 
+from bayesnets.errors import warn
 from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.general.replay import GeneralReplay
 from bayesnets.model.inputs import Inputs
@@ -87,11 +87,10 @@ def _check_joint(model: GeneralModel, name: str) -> None:
             "to_arviz gives its replicates and its log-likelihood."
         )
     if not distribution.batch_shape and distribution.event_shape:
-        warnings.warn(
+        warn(
             f"The site {name!r} has one distribution for all its rows. This predicts a fresh "
             "replicate of them, which is not conditioned on the training targets. To predict as a "
-            "Gaussian process does, have the model observe that conditional distribution.",
-            stacklevel=5,
+            "Gaussian process does, have the model observe that conditional distribution."
         )
 
 

@@ -1,7 +1,6 @@
 """What a fit returns: a model, and draws that are each one whole function."""
 
 import os
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler
 
-from bayesnets.errors import CompilationError
+from bayesnets.errors import CompilationError, warn
 from bayesnets.model.general.arguments import Call
 from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.inputs import count_rows, take_rows
@@ -186,20 +185,18 @@ class Posterior:
             if check_choice(engine, "engine", ("eager", "compiled")) == "compiled":
                 raise CompilationError("A model without rows predicts with engine='eager' only.")
             if x is not None and not observed and self.binding.result.outline.target == "":
-                warnings.warn(
+                warn(
                     "The model observes something other than y itself, and that is what this "
-                    "predicts, so score it on that scale. Name the site in observed to confirm.",
-                    stacklevel=2,
+                    "predicts, so score it on that scale. Name the site in observed to confirm."
                 )
             return self.binding.predict_site(model, sites=sites, **options)
         if observed not in (None, model.observed):
             raise ValueError(f"The model observes only {model.observed!r}, and not {observed!r}.")
         if model.shortcuts.mixes_rows:
-            warnings.warn(
+            warn(
                 "This model's output for a row depends on the other rows, as with x.mean(0) or "
                 "len(x). Rows are predicted in one piece, and the result depends on which are "
-                "passed together.",
-                stacklevel=2,
+                "passed together."
             )
         rows, _ = call.rows(model.function) or (x, None)
         return self.binding.predict(model, model.convert(rows), draws, sites, engine)

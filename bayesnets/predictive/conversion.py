@@ -1,11 +1,11 @@
 """Read the outputs of models that were fitted elsewhere as a family and its parameters."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from scipy import special
 
+from bayesnets.errors import warn
 from bayesnets.predictive import families
 from bayesnets.predictive.arrays import to_finite, to_floats, to_numpy
 from bayesnets.predictive.families import Family, Parameters
@@ -52,13 +52,12 @@ def logits(values: Any, labels: Any = None) -> tuple[Family, Parameters]:
     if values.shape[-1] > 1 and not np.isfinite(values.max(-1)).all():
         raise ValueError("Each row of logits needs a finite largest value; only -inf is allowed.")
     if (axis := _other_class_axis(given, labels)) is not None:
-        warnings.warn(f"These logits have shape {given.shape}. {axis_cure(axis)}", stacklevel=3)
+        warn(f"These logits have shape {given.shape}. {axis_cure(axis)}")
     elif looks_like_probabilities(values):
-        warnings.warn(
+        warn(
             "These logits look like probabilities, and squashing them a second time makes every "
             "prediction too unsure. Use Predictive.from_probs, or pass the outputs from before the "
-            "sigmoid or softmax.",
-            stacklevel=3,
+            "sigmoid or softmax."
         )
     return _classes(values)
 

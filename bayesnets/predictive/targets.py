@@ -4,7 +4,6 @@ Whatever scores targets begins with `targets_of`, and so sees the terms that the
 """
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import pandas as pd
 import torch
 from scipy import special
 
+from bayesnets.errors import warn
 from bayesnets.model.observation import Observation
 from bayesnets.predictive.arrays import take_rows, to_finite, to_numpy
 from bayesnets.predictive.chunks import first_chunk, map_rows
@@ -169,8 +169,7 @@ def _check_class_axis(pred: PredictiveData, targets: Targets) -> None:
     }
     best = max(hits, key=hits.__getitem__)
     if hits[best] - hits[logits.ndim - 1] > max(0.2 * counts.sum(), 3 * math.sqrt(counts.sum())):
-        warnings.warn(
+        warn(
             f"The logits have shape {pred.arrays['logits'].shape}, and the labels agree far better "
-            f"with another axis than the last. {axis_cure(best + 1)}",
-            stacklevel=4,
+            f"with another axis than the last. {axis_cure(best + 1)}"
         )

@@ -9,7 +9,6 @@ import math
 import os
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure, tree_unflatten
 
+from bayesnets.errors import warn
 from bayesnets.runtime.loop import Progress
 from bayesnets.runtime.probes import differing
 
@@ -116,7 +116,7 @@ class Checkpoint:
         except (OSError, MemoryError) as error:
             if not self._has_warned:
                 message = f"The checkpoint was not saved, and later saves may fail too. {error}"
-                warnings.warn(f"{message} The fit is not affected.", stacklevel=2)
+                warn(f"{message} The fit is not affected.")
             self._has_warned = True
             return False
         finally:

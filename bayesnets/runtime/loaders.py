@@ -6,7 +6,6 @@ no evidence about the world, so that is not followed.
 
 import copy
 import random
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ import torch
 from torch.utils import data
 from torch.utils._pytree import tree_map
 
+from bayesnets.errors import warn
 from bayesnets.model.inputs import as_tensor, parts
 from bayesnets.process import LOCK
 
@@ -191,11 +191,10 @@ def _as_batch(row: Any) -> torch.Tensor:
 
 
 def _warn_of(sampler: Any, habit: str) -> None:
-    warnings.warn(
+    warn(
         f"The DataLoader's sampler, a {type(sampler).__name__}, {habit}, which would change the "
         "likelihood. Each row that it can draw counts once instead. To weigh rows, pass arrays and "
-        "sample_weight, or use poutine.scale; otherwise use shuffle=True.",
-        stacklevel=2,
+        "sample_weight, or use poutine.scale; otherwise use shuffle=True."
     )
 
 

@@ -1,13 +1,12 @@
 """Decide how each loop of a fit runs: on which engine, and on which workers."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from bayesnets.errors import CompilationError, EagerFallbackWarning
+from bayesnets.errors import CompilationError, EagerFallbackWarning, warn
 from bayesnets.model.density import Density
 from bayesnets.runtime.data import Data, Stream
 from bayesnets.runtime.feed import EagerStepper, Feed, Step
@@ -189,6 +188,6 @@ class Runner:
             if self._engine == "compiled":
                 raise CompilationError(f"Cannot compile: {reason}. Use engine='eager'.") from reason
             message = f"Running on the slower eager engine: {reason}."
-            warnings.warn(message, EagerFallbackWarning, stacklevel=2)
+            warn(message, EagerFallbackWarning)
             self._engine = "eager"
             return None

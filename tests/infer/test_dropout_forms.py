@@ -172,5 +172,6 @@ def test_a_checkpoint_that_left_hidden_dropout_off_resumes_so_and_warns(tmp_path
     groups, identity = files.read(path, "checkpoint")
     files.write(path, "checkpoint", groups, {k: v for k, v in identity.items() if k != "probes"})
     for _ in range(2):
-        with pytest.warns(UserWarning, match="goes on so"):
-            assert "dropout.1" not in fit(model, X, X, **options).draws
+        with pytest.warns(UserWarning, match="goes on so") as caught:
+            assert "dropout.1" not in bn.fit(model, X, X, **options).draws
+        assert caught[0].filename == __file__

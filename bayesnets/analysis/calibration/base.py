@@ -1,7 +1,6 @@
 """What all calibrators share: checks, saving and loading."""
 
 import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from bayesnets.analysis.inputs import for_classes, for_numbers, held_out
+from bayesnets.errors import warn
 from bayesnets.io import files
 from bayesnets.predictive.arrays import compact
 from bayesnets.predictive.predictive import Predictive
@@ -127,11 +127,10 @@ def _weight_alone(draws: int, terms: Terms) -> Terms:
 
 def _warn_of_factors(terms: Terms) -> None:
     if "factors" in terms and terms["factors"].any():
-        warnings.warn(
+        warn(
             "A calibrator cannot follow the model's pyro.factor terms, so they are left out of its "
             "fit and of the calibrated log-likelihoods, as are rows that have nothing else, such "
-            "as censored ones. Compare with the original by a score other than nll.",
-            stacklevel=3,
+            "as censored ones. Compare with the original by a score other than nll."
         )
 
 

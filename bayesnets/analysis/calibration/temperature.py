@@ -1,10 +1,9 @@
 """Temperature scaling (Guo et al., 2017), fitted to the mixture over draws."""
 
-import warnings
-
 import numpy as np
 
 from bayesnets.analysis.calibration.base import Calibrator, State, best_factor
+from bayesnets.errors import warn
 from bayesnets.predictive.arrays import compact
 from bayesnets.predictive.chunks import map_rows
 from bayesnets.predictive.predictive import Predictive
@@ -61,7 +60,7 @@ class TemperatureScaling(Calibrator):
             )
             if not possible.any():
                 raise ValueError(message)
-            warnings.warn(f"{message} These rows are left out.", stacklevel=3)
+            warn(f"{message} These rows are left out.")
 
         def loss(temperature: float) -> float:
             return -np.average(log_probs(temperature)[possible], weights=weight[possible])

@@ -6,7 +6,6 @@ that the same model gives it. An interval ends at the k-th smallest of ``upper[i
 scale[i]``, again from the model without row i, and begins at the mirror image.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from itertools import cycle
@@ -26,6 +25,7 @@ from bayesnets.analysis.conformal.ranks import order_statistic, rank, warn_too_f
 from bayesnets.analysis.conformal.regions import Region, concatenate
 from bayesnets.analysis.conformal.rows import group_codes, members
 from bayesnets.analysis.conformal.scores import NestedIntervals, NestedSets, reach, squeezed
+from bayesnets.errors import warn
 from bayesnets.options import check_count
 from bayesnets.predictive.arrays import select_rows, to_numpy
 
@@ -140,10 +140,9 @@ class CrossConformal(Conformal):
         self._seeks_spread = seeks_spread
         scored = len(np.unique(codes[scored_rows(self.scores_)]))
         if not self._warn_if_too_few() and names and rank(scored, self._level) > scored:
-            warnings.warn(
+            warn(
                 f"{scored} groups are too few to back level {self.level:g} for a new group, "
-                "whose rows may be covered far less often. Add groups or lower the level.",
-                stacklevel=2,
+                "whose rows may be covered far less often. Add groups or lower the level."
             )
         return self
 
@@ -189,11 +188,10 @@ class CrossConformal(Conformal):
             return False
         lacking = next((m for m, x in zip(models, inputs, strict=True) if gives_points(m, x)), None)
         if lacking is not None and score is not None:
-            warnings.warn(
+            warn(
                 f"score={score!r} needs a spread, but this {type(lacking).__name__} has none, so "
                 "the absolute error stands in. Use score='absolute', or a model that gives a "
-                "Predictive or takes predict(x, return_std=True).",
-                stacklevel=3,
+                "Predictive or takes predict(x, return_std=True)."
             )
         return lacking is None
 

@@ -1,11 +1,11 @@
 """Divide rows into folds, and say where a user's splitter departs from what the guarantee needs."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesnets.errors import warn
 from bayesnets.predictive.arrays import to_numpy
 
 
@@ -79,9 +79,8 @@ def splitter_folds(splitter: Any, x: Any, y: Any, groups: np.ndarray | None) -> 
             if looks_back
             else "Use KFold or GroupKFold, or for one held-out set SplitConformal."
         )
-        warnings.warn(
-            f"{name} {' and '.join(found)}, so the cross-conformal guarantee does not hold. {cure}",
-            stacklevel=3,
+        warn(
+            f"{name} {' and '.join(found)}, so the cross-conformal guarantee does not hold. {cure}"
         )
     return Folds(of_row, training)
 

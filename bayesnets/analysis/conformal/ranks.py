@@ -1,14 +1,11 @@
 """The conformal quantile: which of the held-out scores becomes the threshold."""
 
-import inspect
 import math
-import warnings
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 
-from bayesnets.errors import TooFewRowsWarning
+from bayesnets.errors import TooFewRowsWarning, warn
 from bayesnets.options import check_level
 
 
@@ -63,12 +60,7 @@ class Ranking:
 
 def warn_unbounded(cause: str, cure: str) -> None:
     """Tell the user, at their own line of code, that an answer rules nothing out."""
-    here = str(Path(__file__).parent)
-    frame, depth = inspect.currentframe(), 1
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(here):
-        frame, depth = frame.f_back, depth + 1
-    message = f"{cause}, so intervals are infinite and sets hold every class. {cure}"
-    warnings.warn(message, TooFewRowsWarning, stacklevel=depth)
+    warn(f"{cause}, so intervals are infinite and sets hold every class. {cure}", TooFewRowsWarning)
 
 
 def warn_too_few(rows: str, level: Fraction) -> None:

@@ -4,7 +4,6 @@ Training tosses coins for every row, as usual. A draw is then one set of masks, 
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.special import log_ndtr, ndtri
 
+from bayesnets.errors import warn
 from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.method import Method
 from bayesnets.infer.optimiser import Objective, Training, minimise
@@ -138,10 +138,9 @@ def _in_training_mode(problem: Problem) -> tuple[list[Mask], dict[str, Tensor]]:
         if first.dropouts == usual.dropouts:
             return model.structure.masks, {}
         if problem.start.hides_dropout:
-            warnings.warn(
+            warn(
                 "The checkpoint's fit left off the dropout that only training mode shows, as in "
-                "attention, and this one goes on so. Delete the checkpoint to fit with all of it.",
-                stacklevel=2,
+                "attention, and this one goes on so. Delete the checkpoint to fit with all of it."
             )
             return model.structure.masks, {}
         model.run(values, few.x, few.y, layers=other)

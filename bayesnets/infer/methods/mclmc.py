@@ -9,7 +9,6 @@ accept step. Instead ε is tuned so that the energy error's variance per dimensi
 which bounds the bias. A rare step whose error is far too large is undone.
 """
 
-import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from bayesnets.compiler.derivatives import value_and_grad
-from bayesnets.errors import ConvergenceWarning
+from bayesnets.errors import ConvergenceWarning, warn
 from bayesnets.infer.chains import (
     adaptation_rate,
     begin_chains,
@@ -137,11 +136,10 @@ class MCLMC(Method):
         stats = {name: by_draw[name][..., -1] for name in ("step_size", "energy_error")}
         stats["undone"] = by_draw["undone"].mean(-1)
         if (share := float(stats["undone"].mean(1).max())) > _MOST_UNDONE:
-            warnings.warn(
+            warn(
                 f"Up to {share:.0%} of a chain's steps diverged and were undone, so the posterior "
                 "may be biased. Lower energy_variance, lengthen warmup, or reparametrise.",
                 ConvergenceWarning,
-                stacklevel=3,
             )
         thetas = torch.stack([torch.stack(chain) for chain in outcome.memories])
         history = {name: outcome.records[name] for name in ("loss", "step_size")}

@@ -1,14 +1,13 @@
 """Laplace for a model without rows: the exact Hessian of its whole log density."""
 
 import math
-import warnings
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from bayesnets.compiler.derivatives import value_and_grad
-from bayesnets.errors import ConvergenceWarning
+from bayesnets.errors import ConvergenceWarning, warn
 from bayesnets.infer import collect
 from bayesnets.infer.methods.laplace.prior import curvature_of
 from bayesnets.infer.problem import Problem
@@ -66,9 +65,8 @@ def check_gaussian(problem: Problem, density: Density, gaussian: FactoredNormal)
     falls, noise = values[0] - values[1:], math.sqrt(density.size / 2)
     skew = (falls[::2] - falls[1::2]).square().mean().sqrt() / 2
     if not (abs(falls.mean() - density.size / 2) < 1 + noise and skew < max(1, noise / 2)):
-        warnings.warn(
+        warn(
             "The posterior is far from Gaussian around its mode, so these draws misstate it. In a "
             f"hierarchical model the joint mode is seldom typical. {_USE_NUTS}",
             ConvergenceWarning,
-            stacklevel=5,
         )

@@ -1,6 +1,5 @@
 """The options of the Laplace approximation, and its steps in order."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnets.errors import ConvergenceWarning
+from bayesnets.errors import ConvergenceWarning, warn
 from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.method import Method
 from bayesnets.infer.methods.laplace.anatomy import Anatomy
@@ -181,11 +180,10 @@ class Laplace(Method):
             density = whole.holding(whole.sites.keys() - chosen, start)
             anatomy = Anatomy(density, density.flatten(whole.split(start)), rows)
         if scales := [name for name in anatomy.parents if name not in anatomy.precisions]:
-            warnings.warn(
+            warn(
                 f"Other sites' priors depend on {scales}. At the joint mode such a scale is too "
                 "small, and may collapse to zero. Check the result against 'nuts'.",
                 ConvergenceWarning,
-                stacklevel=5,
             )
         return anatomy
 

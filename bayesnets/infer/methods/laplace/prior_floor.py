@@ -7,13 +7,12 @@ one of them wins in each draw. The true posterior has no such draws: the trainin
 """
 
 import math
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
 
-from bayesnets.errors import ConvergenceWarning
+from bayesnets.errors import ConvergenceWarning, warn
 from bayesnets.infer.problem import Problem
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.prediction import Predictor
@@ -35,12 +34,11 @@ def floored(problem: Problem, factors: Tensor, build: Callable[[Tensor, int], Fi
             break
         found[0] -= 2 * math.log(share)
     if is_washed_out:
-        warnings.warn(
+        warn(
             "The prior that maximises the evidence would wash out this classifier's predictions, "
             f"so its precision was raised {float((found - factors)[0].exp()):,.0f}-fold. If it "
             "was trained on more rows, pass them all.",
             ConvergenceWarning,
-            stacklevel=5,
         )
     return found
 
