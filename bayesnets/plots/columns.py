@@ -83,7 +83,9 @@ def _of_polars(x: Any, column: Any) -> Column:
     def set_to(value: Any) -> Any:
         return x.with_columns(type(old)(old.name, [value] * len(x), dtype=dtype))
 
-    return Column(old.name, pd.Series(old.drop_nulls().to_list()), set_to)
+    present = old.drop_nulls()  # NumPy would lose a time zone, but pandas knows dates only its way
+    values = present.to_numpy() if str(old.dtype) == "Date" else present.to_list()
+    return Column(old.name, pd.Series(values), set_to)
 
 
 def _of_array(x: np.ndarray, column: Any) -> Column:
@@ -99,4 +101,4 @@ def _of_array(x: np.ndarray, column: Any) -> Column:
         changed[:, position] = value
         return changed.reshape(x.shape)
 
-    return Column(f"x[{position}]", pd.Series(table[:, position]).infer_objects(), set_to)
+    return Column(f"x[{position}]", pd.Series(table[:, position]), set_to)

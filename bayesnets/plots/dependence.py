@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 from pandas.api.types import is_bool_dtype, is_float_dtype, is_numeric_dtype
 
 from bayesnets.options import check_count, check_level
@@ -76,7 +77,8 @@ def partial_dependence(
     level, draws = check_level(level), check_count(draws, "draws")
     x, rows = as_rows(x), check_count(rows, "rows")
     name, values, _ = column_of(x, column)
-    points, is_continuous = _grid(name, values.dropna(), grid)
+    values = values.dropna().infer_objects()
+    points, is_continuous = _grid(name, values, grid)
     count = len(next(iter(x.values())) if isinstance(x, Mapping) else x)
     if count > rows:
         x = select_rows(x, np.sort(np.random.default_rng(0).choice(count, rows, replace=False)))
@@ -90,18 +92,12 @@ def partial_dependence(
         raise ValueError(f"This predictive ({pred.family.name}) has no finite mean to average.")
 
     ax = axes_or_new(ax)
-    is_text = not (is_continuous or _are_numbers(values))
-    positions = np.arange(len(points)) if is_text else pd.Series(points).to_numpy()
+    positions = _lay_out(ax, name, values, points, is_continuous)
     for index, label in enumerate(names):
         band = "" if index else f"{100 * level:g}% for the mean (epistemic)"
         _draw(ax, positions, curves[..., index], level, is_continuous, label, band)
-    if not is_continuous:
-        ticks = [str(point) if is_text else f"{point:g}" for point in points]
-        slant = {"rotation": 45, "ha": "right"} if len("".join(ticks)) > 50 else {}
-        ax.set_xticks(positions, ticks, parse_math=False, **slant)
-    sample = f" over {rows:,} of {count:,} rows" if count > rows else ""
+    sample = f"\nover {rows:,} of {count:,} rows" if count > rows else ""
     ax.set_ylabel(f"Average {'probability' if pred.is_classification else 'prediction'}{sample}")
-    ax.set_xlabel(name, parse_math=False)
     add_legend(ax)
     return ax
 
@@ -112,7 +108,7 @@ def _are_numbers(values: pd.Series) -> bool:
 
 def _grid(name: str, values: pd.Series, grid: Any) -> tuple[list[Any], bool]:
     """Return the values to try, and whether a line may join them."""
-    is_ordered = _are_numbers(values) or values.dtype.kind == "M"
+    is_ordered = _are_numbers(values) or values.dtype.kind in "mM"
     if not isinstance(grid, Integral):
         given = grid if isinstance(grid, list | tuple) else to_numpy(grid)
         if np.ndim(given) != 1 or not len(given) or pd.isna(given).any():
@@ -128,10 +124,30 @@ def _grid(name: str, values: pd.Series, grid: Any) -> tuple[list[Any], bool]:
     low, high = values.quantile([0.025, 0.975])
     if low == high:
         low, high = values.min(), values.max()
-    spread = pd.Series([low + (high - low) * share for share in np.linspace(0, 1, count)])
-    if _are_numbers(values) and not is_float_dtype(values):  # the model may index with them
-        spread = spread.round().astype(int).drop_duplicates()
-    return spread.tolist(), True
+    points = [low + (high - low) * share for share in np.linspace(0, 1, count).tolist()]
+    if not is_float_dtype(values):  # between indices, or between dates, may lie nothing valid
+        seen = pd.Index(values.drop_duplicates().sort_values())
+        points = seen[seen.get_indexer(pd.Index(points), method="nearest")].unique().tolist()
+    return points, True
+
+
+def _lay_out(ax: Axes, name: str, values: pd.Series, points: list, is_continuous: bool) -> Any:
+    """Label the horizontal axis, and return the points' places along it."""
+    positions = pd.Series(points)
+    if not is_continuous:
+        positions = positions if _are_numbers(values) else pd.Series(range(len(points)))
+        ticks = [f"{point:g}" if isinstance(point, float) else str(point) for point in points]
+        slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if len("".join(ticks)) > 50 else {}
+        ax.set_xticks(positions, ticks, parse_math=False, **slant)
+        name += f" ({len(points)} of {n} values)" if (n := values.nunique()) > len(points) else ""
+    elif values.dtype.kind == "m":
+        positions, name = positions / pd.Timedelta(days=1), f"{name} (days)"
+    elif values.dtype.kind == "M":
+        positions = pd.to_datetime(positions).dt.tz_localize(None)  # as the clock showed them
+        ax.xaxis_date()
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    ax.set_xlabel(name, parse_math=False)
+    return positions.to_numpy()
 
 
 def _predict(fitted: Any, x: Any, draws: int, observed: str | None) -> Predictive:

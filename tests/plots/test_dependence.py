@@ -133,7 +133,7 @@ def test_an_estimators_curves_are_scikit_learns(estimator, table):
     again = partial_dependence(fitted, declared, "town").lines[0].get_ydata()
     assert_allclose(again, theirs["average"][0][::-1], rtol=1e-6)
     polars = pl.DataFrame({name: column.tolist() for name, column in table.items()})
-    for frame in (table, polars):
+    for frame in (table, polars, polars.cast({"day": pl.Date})):
         days, curve = partial_dependence(fitted, frame, "day", grid=3).lines[0].get_data()
         found = fitted.predict_dist(table.assign(day=days[1]))
         assert curve[1] == pytest.approx(
@@ -152,6 +152,13 @@ def test_the_work_is_bounded_and_the_axis_says_so(monkeypatch):
     ax = partial_dependence(linear(WEIGHTS[:, :1]), X, 0, grid=3, rows=20, draws=10)
     assert sizes == [(10, 20)] * 3
     assert ax.get_ylabel().endswith("20 of 60 rows")
+
+
+def test_whole_numbers_stay_among_those_that_were_seen():
+    x = X.round().astype(int)
+    x[:, 0] = np.arange(60) // 2 * 7
+    grid = partial_dependence(linear(WEIGHTS[:, :1]), x, 0, grid=4).lines[0].get_xdata()
+    assert grid.tolist() == [0, 70, 133, 203]
 
 
 def test_one_draw_has_no_band():
