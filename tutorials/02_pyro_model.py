@@ -41,7 +41,7 @@ grid = np.geomspace(income.min(), income.max(), 60)
 # %% [markdown]
 # ## A model is a story about the data
 #
-# A Pyro model is a function `model(x, y=None)` that tells how `y` came about. Each `pyro.sample`
+# A Pyro model is a function, here `model(x, y=None)`, that tells how `y` came about. Each `pyro.sample`
 # names a random quantity, called a **site**. Those without `obs=` are unknown, and their
 # distribution is their prior. The one with `obs=y` is the likelihood.
 #
