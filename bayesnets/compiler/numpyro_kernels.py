@@ -12,14 +12,14 @@ from numpyro.infer.util import ParamInfo
 from torch import Tensor
 
 from bayesnets.compiler import xla
-from bayesnets.compiler.derivatives import value_and_grad
-from bayesnets.compiler.lowering import jax_dtype, lower
-from bayesnets.compiler.tracing import Tape
+from bayesnets.compiler.lowering import jax_dtype
 
 
 class CompiledChains:
     """Markov chains on a potential. A point with an index out of range has no probability.
 
+    With ``frames``, a ``(centre, scale)`` for each chain, a chain moves in z, where it starts too,
+    and ``theta = centre + scale @ z``. They are data, so other frames need no other program.
     ``settings`` are those of ``_programs``. Raises CompilationError if the potential cannot be
     lowered, or fails the backstop.
     """
@@ -29,33 +29,29 @@ class CompiledChains:
         potential: Callable[[Tensor], Tensor],
         starts: list[Tensor],
         seeds: Sequence[SupportsInt],
+        frames: Sequence[Sequence[Tensor]],
         **settings: Any,
     ) -> None:
         lanes = self._lanes = xla.Lanes(len(starts), starts[0].device)
-        keys = [torch.tensor(int(seed), device=lanes.device) for seed in seeds]
-
-        def evaluate(theta: Tensor) -> tuple[Tensor, Tensor]:
-            return value_and_grad(potential, theta)
-
+        thetas = [f[0] + f[1] @ z if f else z for f, z in zip(frames, starts, strict=True)]
+        gradient = xla.CompiledGradient(potential, thetas[0], quickly=bool(frames[0]))
+        firsts = []
+        for frame, z, theta, seed in zip(frames, starts, thetas, seeds, strict=True):
+            value, slope, in_range = gradient.flagged(theta)
+            xla.check_in_range(in_range)
+            key = torch.tensor(int(seed), device=lanes.device)
+            firsts.append((z, value, slope @ frame[1] if frame else slope, key))
         with xla.running_on(lanes.device):
-            (begin, self._transition), self._constants = xla.compiled(
-                evaluate,
-                starts[:1],
-                ("hamiltonian", lanes.width, *settings.items()),
-                lambda tape: _programs(tape, lanes, **settings),
+            begin, self._transition = xla.cached(
+                gradient.tape,
+                ("hamiltonian", lanes.width, gradient.quickly, *settings.items()),
+                lambda _: _programs(gradient, lanes, **settings),
             )
-            for point in (xla.displaced(starts[0]) + 0.01, starts[0]):
-                lane = lanes.to_lane([(point, keys[0])] * lanes.width)
-                trial, in_range = begin(self._constants, *lane)
-                if np.all(np.asarray(in_range)):
-                    break
-            found = lanes.to_chains([[trial.potential_energy, trial.z_grad]])[0]
-            xla.check_agreement(found, lambda: evaluate(point))
-            self._states = []
-            for lane in lanes.to_lanes(list(zip(starts, keys, strict=True))):
-                state, in_range = begin(self._constants, *lane)
-                xla.check_in_range(in_range)
-                self._states.append(state)
+            self._constants = gradient.constants
+            self._states = [
+                (begin(*first), frame)
+                for first, frame in zip(lanes.to_lanes(firsts), lanes.to_lanes(frames), strict=True)
+            ]
         self._form = jax.tree.structure(self._states[0])
 
     @property
@@ -89,7 +85,7 @@ class CompiledChains:
 
 
 def _programs(
-    tape: Tape,
+    compiled: xla.CompiledGradient,
     lanes: xla.Lanes,
     *,
     warmup: int,
@@ -99,46 +95,48 @@ def _programs(
     leapfrogs: int | None,
 ) -> tuple[Callable, Callable]:
     """Build the functions that begin a chain and that move it: by HMC, given ``leapfrogs``."""
-    lowered, dtype = lower(tape), jax_dtype(tape.inputs[0].dtype)
+    lowered, dtype = compiled.lowered, jax_dtype(compiled.tape.inputs[0].dtype)
 
-    def evaluate(constants: list, z: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        # Positions and energies are kept in 64 bits, whatever the model computes in.
-        (value, gradient), in_range = lowered(constants, [z.astype(dtype)])
-        value, gradient = jnp.where(in_range, value, np.inf), jnp.where(in_range, gradient, 0)
-        return value.astype(z.dtype), gradient.astype(z.dtype), in_range
+    def position(frame: list, z: jax.Array) -> jax.Array:
+        return (frame[0] + frame[1] @ z if frame else z).astype(dtype)
 
-    def potential_given(constants: list) -> Callable:
+    def potential_given(constants: list, frame: list) -> Callable:
+        def evaluate(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+            # Positions and energies are kept in 64 bits, whatever the model computes in.
+            (value, gradient), in_range = lowered(constants, [position(frame, z)])
+            value, gradient = jnp.where(in_range, value, np.inf), jnp.where(in_range, gradient, 0)
+            value, gradient = value.astype(z.dtype), gradient.astype(z.dtype)
+            return value, gradient @ frame[1] if frame else gradient
+
         # JAX's gradient of the lowered value would ignore detach and custom backward passes.
-        potential = jax.custom_vjp(lambda z: evaluate(constants, z)[0])
-        potential.defvjp(lambda z: evaluate(constants, z)[:2], lambda gradient, g: (g * gradient,))
+        potential = jax.custom_vjp(lambda z: evaluate(z)[0])
+        potential.defvjp(evaluate, lambda gradient, g: (g * gradient,))
         return potential
 
     initialise, sample = hmc(potential_fn_gen=potential_given, algo="HMC" if leapfrogs else "NUTS")
 
-    def begin(constants: list, theta: jax.Array, seed: jax.Array) -> Any:
-        z = theta.astype(jnp.float64)
-        value, gradient, in_range = evaluate(constants, z)
-        state = initialise(
-            ParamInfo(z, value, gradient),
+    def begin(z: jax.Array, value: jax.Array, gradient: jax.Array, seed: jax.Array) -> Any:
+        return initialise(
+            ParamInfo(*(array.astype(jnp.float64) for array in (z, value, gradient))),
             warmup,
             step_size=0.1,
             dense_mass=dense_mass,
             target_accept_prob=target_accept,
             trajectory_length=1.0 if leapfrogs else None,
             max_tree_depth=max_tree_depth,
-            model_args=(constants,),
+            model_args=([], []),  # given the first value and gradient, it evaluates nothing
             rng_key=jax.random.PRNGKey(seed),
         )
-        return state, in_range
 
-    def transition(constants: list, state: Any) -> tuple[Any, dict[str, jax.Array]]:
+    def transition(constants: list, chain: tuple) -> tuple[Any, dict[str, jax.Array]]:
+        state, frame = chain
         step_size = state.adapt_state.step_size
         if leapfrogs:  # a fixed length can resonate with the posterior
             count = jax.random.randint(jax.random.fold_in(state.rng_key, 7), (), 0, leapfrogs)
             state = state._replace(trajectory_length=step_size * (count + 1 - 1e-9))
-        state = sample(state, (constants,))
-        return state, {
-            "theta": state.z.astype(dtype),
+        state = sample(state, (constants, frame))
+        return (state, frame), {
+            "theta": position(frame, state.z),
             "lp": -state.potential_energy,
             "energy": state.energy,
             "step_size": step_size,
@@ -154,6 +152,6 @@ def _programs(
         )
 
     return (
-        jax.jit(lanes.vectorised(strongly_typed(begin), (None, 0, 0))),
-        jax.jit(lanes.vectorised(strongly_typed(transition), (None, 0))),
+        xla.jitted(lanes.vectorised(strongly_typed(begin), (0, 0, 0, 0)), compiled.quickly),
+        xla.jitted(lanes.vectorised(strongly_typed(transition), (None, 0)), compiled.quickly),
     )

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from bayesnets import compiler
-from bayesnets.compiler.derivatives import plain_kernels
+from bayesnets.compiler.derivatives import plain_kernels, value_and_grad
 from bayesnets.compiler.lowering import lower
 from bayesnets.compiler.tracing import Tape, trace
 from bayesnets.errors import CompilationError
@@ -77,6 +77,47 @@ class CompiledMap:
         tensors = self._form.flatten_up_to(arguments)  # by key, whatever the order of a dict
         arrays, in_range = self._program(self._constants, list(map(lend, tensors)))
         return list(map(to_torch, arrays)), bool(np.all(np.asarray(in_range)))
+
+
+class CompiledGradient:
+    """A potential's value and torch's gradient of it, in XLA.
+
+    ``quickly`` is as in ``jitted``. Raises CompilationError if the potential cannot be lowered, or
+    fails the backstop.
+
+    Attributes
+    ----------
+    tape, lowered, constants, quickly
+        For programs that are built on the same potential.
+    """
+
+    def __init__(self, potential: Callable[[Tensor], Tensor], start: Tensor, quickly: bool) -> None:
+        evaluate = partial(value_and_grad, potential)
+        with running_on(start.device):
+            self.tape = trace(evaluate, [start])
+            self.quickly = quickly or self.tape.length > LONG_TAPE
+            self.lowered = cached(self.tape, "lowered", lower)
+            self._program = cached(
+                self.tape, ("gradient", quickly), lambda _: jitted(self.lowered, self.quickly)
+            )
+            self.constants = list(map(to_jax, self.tape.constants))
+        for point in (displaced(start) + 0.01, start):
+            *found, in_range = self.flagged(point)
+            if in_range and found[0].isfinite():
+                break
+        check_in_range(in_range)
+        check_agreement(found, lambda: evaluate(point))
+
+    def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the value, which is infinite if an index is out of range, and the gradient."""
+        value, gradient, in_range = self.flagged(theta)
+        return value if in_range else value.fill_(torch.inf), gradient
+
+    def flagged(self, theta: Tensor) -> tuple[Tensor, Tensor, bool]:
+        """Return the value, the gradient, and whether every index was in range."""
+        with running_on(theta.device):
+            (value, gradient), in_range = self._program(self.constants, [lend(theta)])
+            return to_torch(value), to_torch(gradient), bool(in_range)
 
 
 class CompiledLoop:
@@ -287,14 +328,14 @@ def compiled(
     A tape's signature holds shapes but no data, so other data find the program in the cache.
     """
     tape = trace(function, inputs)
-    return _cached(tape, use, build), list(map(to_jax, tape.constants))
+    return cached(tape, use, build), list(map(to_jax, tape.constants))
 
 
 def run_once(tape: Tape, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return the outputs of a tape that has no constants, whether or not they mean anything."""
     device = next((x.device for x in inputs if not x.is_cpu), torch.device("cpu"))
     with running_on(device):
-        program = _cached(tape, "once", lambda tape: jitted(lower(tape), quickly=True))
+        program = cached(tape, "once", lambda tape: jitted(lower(tape), quickly=True))
         return list(map(to_torch, program([], [to_jax(x.to(device)) for x in inputs])[0]))
 
 
@@ -314,7 +355,8 @@ def _quick_options() -> dict[str, Any] | None:
     return options
 
 
-def _cached(tape: Tape, use: Hashable, build: Callable[[Tape], Any]) -> Any:
+def cached(tape: Tape, use: Hashable, build: Callable[[Tape], Any]) -> Any:
+    """Return the program for this use of a tape, built only if it is new."""
     key = use, tape.signature
     program = _PROGRAMS.get(key) or build(tape)
     with _PROGRAMS_LOCK:

@@ -15,6 +15,14 @@ from bayesnets.runtime.loop import Segment, stacked
 from bayesnets.runtime.seeds import Seed
 
 Potential = Callable[[Tensor], Tensor]
+# A chain with a ``(centre, scale)`` starts and moves in z, where ``theta = centre + scale @ z``.
+# It is part of the chain's state, so that a checkpoint keeps it. With an empty one, z is theta.
+Frame = Sequence[Tensor]
+
+
+def position(frame: Frame, z: Tensor) -> Tensor:
+    """Return the ``theta`` of a chain's coordinates."""
+    return frame[0] + frame[1] @ z if frame else z
 
 
 class Kernel(NamedTuple):
@@ -31,11 +39,17 @@ class NumPyroStepper:
     """Advances chains with NumPyro's kernels, or raises CompilationError."""
 
     def __init__(
-        self, potential: Potential, starts: list[Tensor], kernel: Kernel, seeds: Sequence[Seed]
+        self,
+        potential: Potential,
+        starts: list[Tensor],
+        kernel: Kernel,
+        seeds: Sequence[Seed],
+        frames: Sequence[Frame] = (),
     ) -> None:
         from bayesnets.compiler.numpyro_kernels import CompiledChains
 
-        self._chains = CompiledChains(potential, starts, seeds, **kernel._asdict())
+        frames = frames or [()] * len(starts)
+        self._chains = CompiledChains(potential, starts, seeds, frames, **kernel._asdict())
         self.states = self._chains.states
 
     def advance(self, start: int, stop: int, looks: Sequence[int]) -> Segment:
@@ -54,11 +68,16 @@ class PyroStepper:
     """
 
     def __init__(
-        self, potential: Potential, starts: list[Tensor], kernel: Kernel, seeds: Sequence[Seed]
+        self,
+        potential: Potential,
+        starts: list[Tensor],
+        kernel: Kernel,
+        seeds: Sequence[Seed],
+        frames: Sequence[Frame] = (),
     ) -> None:
         self._potential, self._settings, self._seeds = potential, kernel, seeds
         self._evaluations, self._kinetic = 0, WeakIdKeyDictionary()
-        self.states = list(map(self._begin, starts, seeds))
+        self.states = list(map(self._begin, starts, seeds, frames or [()] * len(starts)))
 
     def advance(self, start: int, stop: int, looks: Sequence[int]) -> Segment:
         """Take steps in each chain. The records hold every position, so nothing is looked at."""
@@ -71,9 +90,9 @@ class PyroStepper:
         self.states = states
         return stacked(records), ()
 
-    def _counted_potential(self, position: dict[str, Tensor]) -> Tensor:
-        self._evaluations, self._latest = self._evaluations + 1, position["theta"]
-        return self._potential(self._latest)
+    def _counted_potential(self, point: dict[str, Tensor]) -> Tensor:
+        self._evaluations, self._latest = self._evaluations + 1, point["theta"]
+        return self._potential(position(self._frame, self._latest))
 
     def _noted_kinetic_energy(self, momentum: dict) -> Tensor:
         """Pyro forgets the momentum at the point it picks, but finds each after that potential."""
@@ -81,8 +100,8 @@ class PyroStepper:
         self._kinetic.setdefault(self._latest, energy)
         return energy
 
-    def _begin(self, theta: Tensor, seed: Seed) -> tuple[Tensor, list]:
-        settings = self._settings
+    def _begin(self, theta: Tensor, seed: Seed, frame: Frame) -> tuple:
+        settings, self._frame = self._settings, tuple(frame)
         options: dict[str, Any] = {
             "potential_fn": self._counted_potential,
             "full_mass": settings.dense_mass,
@@ -96,10 +115,11 @@ class PyroStepper:
         self._kernel.initial_params = {"theta": theta.clone()}
         with _sampling(seed, theta.device):
             self._kernel.setup(settings.warmup)
-        return theta, self._learned()
+        return theta, self._learned(), self._frame
 
-    def _transition(self, state: tuple[Tensor, list], seed: Seed) -> tuple[tuple, dict[str, Any]]:
-        kernel, (theta, learned) = self._kernel, tree_map_only(Tensor, torch.clone, state)
+    def _transition(self, state: tuple, seed: Seed) -> tuple[tuple, dict[str, Any]]:
+        kernel, (theta, learned) = self._kernel, tree_map_only(Tensor, torch.clone, state[:2])
+        self._frame = state[2]
         for (holder, key), value in zip(self._places(), learned, strict=True):
             holder[key] = value
         kernel.clear_cache()
@@ -113,8 +133,8 @@ class PyroStepper:
         theta, potential = picked.detach(), kernel._potential_energy_last.detach()
         # Pyro keeps only a running mean of acceptance, which begins again after warm-up.
         terms = kernel._t - (self._settings.warmup if kernel._t > self._settings.warmup else 0)
-        return (theta, self._learned()), {
-            "theta": theta,
+        return (theta, self._learned(), self._frame), {
+            "theta": position(self._frame, theta),
             "lp": -potential,
             "energy": potential + self._kinetic[picked].detach(),
             "step_size": theta.new_tensor(step_size),

@@ -1,16 +1,29 @@
 """Decide how each loop of a fit runs: on which engine, and on which workers."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from bayesnets.compiler.derivatives import value_and_grad
+from bayesnets.compiler.tracing import Tape, trace
 from bayesnets.errors import CompilationError, EagerFallbackWarning, warn
 from bayesnets.model.density import Density
+from bayesnets.model.shortcuts import FAILURES
 from bayesnets.runtime.data import Data, Stream
 from bayesnets.runtime.feed import EagerStepper, Feed, Step
-from bayesnets.runtime.hamiltonian import Kernel, NumPyroStepper, PyroStepper
+from bayesnets.runtime.hamiltonian import (
+    Frame,
+    Kernel,
+    NumPyroStepper,
+    Potential,
+    PyroStepper,
+    position,
+)
 from bayesnets.runtime.loop import Callback, Journal, Progress, Round, Stepper, drive, run_round
 from bayesnets.runtime.seeds import Seed
 from bayesnets.runtime.workers import count_workers, spread_round
@@ -19,12 +32,21 @@ ENGINES = ("auto", "compiled", "eager")
 
 # Compiling takes about as long as this many eager steps, as both grow with the model's length.
 _STEPS_WORTH_COMPILING = 500
+_STEPS_WORTH_TRACING = 100  # to see whether a step is long, or holds a loop
+# Counted in torch's calls, of about 5 µs each. XLA takes gigabytes to compile the longest tape.
+_LONG_LOOP, _LONGEST_TAPE, _LONG_WAIT = 2000, 30_000, 2e6
 # Beyond this many weights times rows, a step's time goes to matrix products, which torch does well.
 _MOST_WORK_ON_CPU = 8e7
 # Seconds in a round: short enough for Ctrl-C, or long enough to repay shipping it to a worker.
 _ROUND_HERE, _ROUND_ELSEWHERE = 0.25, 30.0
 
 MakeStepper = Callable[[Sequence[int]], Stepper]  # given the numbers of its chains
+Gradient = Callable[[Tensor], tuple[Tensor, Tensor]]
+Program = TypeVar("Program")
+
+
+class OtherStatesError(ValueError):
+    """The journal's states are not of the form that the stepper keeps."""
 
 
 class Runner:
@@ -57,7 +79,7 @@ class Runner:
     ) -> None:
         self._data, self._seed, self._engine = data, seed, engine
         self.shows_progress, self._journal, self._refitting = progress, journal, refitting
-        self._loops = 0
+        self._loops, self._has_named_scan = 0, False
         self.engine_used = "eager"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -110,42 +132,104 @@ class Runner:
 
             return CompiledLoop(completed, starts, ticks.padded, steps, in_turn=streamed)
 
-        pays = not streamed and self._pays(density, rows, steps * len(states))
+        def one_step() -> Tape:
+            ticks = feed([0])
+            return _tape_of(lambda s, t: step(s, ticks.completed(t)), states[0], ticks.tick(0, 0))
+
+        pays = not streamed and self._pays(density, rows, steps * len(states), one_step)
         return self._run(eager, compiled, pays, len(states), steps, label, callback or Callback())
 
+    def gradient(self, density: Density, start: Tensor, gradients: int) -> Gradient:
+        """Return the function from a vector to its negative log density and that one's gradient.
+
+        The value is infinite where the model fails. ``gradients`` is how many the fit will need.
+        """
+        potential, pays = self._potential(density, start, gradients)
+
+        def eager(theta: Tensor) -> tuple[Tensor, Tensor]:
+            try:
+                return value_and_grad(potential, theta)
+            except FAILURES:
+                return theta.new_tensor(math.inf), torch.zeros_like(theta)
+
+        def compiled() -> Gradient:
+            from bayesnets.compiler.xla import CompiledGradient
+
+            return CompiledGradient(potential, start, quickly=True)
+
+        return self._compile(compiled, pays) or eager
+
     def hamiltonian(
-        self, density: Density, starts: list[Tensor], kernel: Kernel, steps: int, label: str
+        self,
+        density: Density,
+        starts: list[Tensor],
+        kernel: Kernel,
+        steps: int,
+        label: str,
+        gradients: int,
+        frames: Sequence[Frame] = (),
     ) -> dict[str, Tensor]:
-        """Run NUTS or HMC, and return every step's records, ``"theta"`` among them."""
-        rows, seed = self.batch_rows(density, None), self._next_seed()
+        """Run NUTS or HMC, and return every step's records, ``"theta"`` among them.
+
+        ``gradients`` is how many the whole fit will need.
+        """
+        example = position(frames[0] if frames else (), starts[0])
+        potential, pays = self._potential(density, example, gradients)
+        seed = self._next_seed()
+
+        def make(stepper: Callable, chains: Sequence[int]) -> Stepper:
+            seeds, own = [seed / c for c in chains], [frames[c] for c in chains if frames]
+            return stepper(potential, [starts[c] for c in chains], kernel, seeds, own)
+
+        eager, compiled = partial(make, PyroStepper), partial(make, NumPyroStepper)
+        return self._run(eager, compiled, pays, len(starts), steps, label, Callback()).records
+
+    def _potential(self, density: Density, start: Tensor, gradients: int) -> tuple[Potential, bool]:
+        """Return the negative log density on all rows, and whether compiling it pays."""
+        rows = self.batch_rows(density, None)
         batch = self._data.everything().padded(rows)
 
         def potential(theta: Tensor) -> Tensor:
             return -density.log_joint(theta, batch)
 
-        def eager(chains: Sequence[int]) -> Stepper:
-            return PyroStepper(
-                potential, [starts[c] for c in chains], kernel, [seed / c for c in chains]
-            )
-
-        def compiled(chains: Sequence[int]) -> Stepper:
-            return NumPyroStepper(
-                potential, [starts[c] for c in chains], kernel, [seed / c for c in chains]
-            )
-
-        pays = self._pays(density, rows, 4 * steps * len(starts))
-        return self._run(eager, compiled, pays, len(starts), steps, label, Callback()).records
+        one_step = partial(_tape_of, partial(value_and_grad, potential), start)
+        return potential, self._pays(density, rows, gradients, one_step, programs=2)
 
     def _next_seed(self) -> Seed:
         self._loops += 1
         return self._seed / "loop" / self._loops
 
-    def _pays(self, density: Density, rows: int, gradients: int) -> bool:
+    def _pays(
+        self,
+        density: Density,
+        rows: int,
+        gradients: int,
+        one_step: Callable[[], Tape],
+        programs: int = 1,
+    ) -> bool:
         """Judge from sizes, never from a clock, so that a seed always picks the same engine."""
-        if density.batch_statistics or (gradients < _STEPS_WORTH_COMPILING and not self._refitting):
-            return False
         is_small = density.size * min(rows, 1024) <= _MOST_WORK_ON_CPU
-        return density.device.type != "cpu" or (is_small and not density.model.structure.convolves)
+        if self._engine != "auto" or density.batch_statistics:
+            return False
+        if density.device.type == "cpu" and (density.model.structure.convolves or not is_small):
+            return False
+        if self._refitting or gradients < _STEPS_WORTH_TRACING:
+            return self._refitting
+        try:
+            tape = one_step()
+        except FAILURES:  # a long run tries all the same, and says why it cannot
+            return gradients >= _STEPS_WORTH_COMPILING
+        eager, compiling = gradients * tape.unrolled_length, _cost_of_compiling(tape, programs)
+        is_own_loop = tape.length > _LONG_LOOP and not density.model.modules.is_recurrent
+        if is_own_loop and min(eager, compiling) > _LONG_WAIT and not self._has_named_scan:
+            self._has_named_scan = True
+            warn(
+                f"One gradient of this model takes {tape.length:,} operations, so the fit will be "
+                "slow. If they come from a Python loop, write it with bn.scan, which compiles as "
+                "one step. Its step must make no Pyro statement, and not branch on its input.",
+                UserWarning if compiling <= eager else EagerFallbackWarning,
+            )
+        return compiling <= eager
 
     def _run(
         self,
@@ -157,7 +241,7 @@ class Runner:
         label: str,
         callback: Callback,
     ) -> Progress:
-        stepper = self._compile(compiled, chains) if pays or self._engine == "compiled" else None
+        stepper = self._compile(partial(compiled, range(chains)), pays)
         self.engine_used = "eager" if stepper is None else "compiled"
         make_stepper, stepper = (compiled, stepper) if stepper else (eager, eager(range(chains)))
 
@@ -165,7 +249,12 @@ class Runner:
         seconds = _ROUND_HERE
         if chains > 1 and not isinstance(self._data, Stream) and count_workers() > 1:
             advance, seconds = partial(spread_round, make_stepper, callback), _ROUND_ELSEWHERE
-        start = self._journal.recall(self._loops, Progress(0, stepper.states, [None] * chains, []))
+        fresh = Progress(0, stepper.states, [None] * chains, [])
+        try:
+            start = self._journal.recall(self._loops, fresh)
+        except ValueError as error:
+            self._loops -= 1  # so that a loop of the older form can take this one's place
+            raise OtherStatesError("The checkpoint is from another fit. Delete it.") from error
         note = partial(self._journal.note, self._loops)
         return drive(
             advance,
@@ -178,12 +267,12 @@ class Runner:
             seconds=seconds,
         )
 
-    def _compile(self, compiled: MakeStepper, chains: int) -> Stepper | None:
-        """Return the compiled stepper, or None if the loop is to run eagerly."""
-        if self._engine == "eager":
+    def _compile(self, compiled: Callable[[], Program], pays: bool) -> Program | None:
+        """Return what is compiled, or None if the work is to be done eagerly."""
+        if not (pays or self._engine == "compiled"):
             return None
         try:
-            return compiled(range(chains))
+            return compiled()
         except CompilationError as reason:
             if self._engine == "compiled":
                 raise CompilationError(f"Cannot compile: {reason}. Use engine='eager'.") from reason
@@ -191,3 +280,19 @@ class Runner:
             warn(message, EagerFallbackWarning)
             self._engine = "eager"
             return None
+
+
+@torch.no_grad()
+def _tape_of(function: Callable, *arguments: Any) -> Tape:
+    inputs, form = tree_flatten(arguments)
+    return trace(lambda *flat: tree_leaves(function(*tree_unflatten(flat, form))), inputs)
+
+
+def _cost_of_compiling(tape: Tape, programs: int) -> float:
+    """Return how many calls torch makes meanwhile. On long tapes, XLA's time is quadratic."""
+    n = tape.length
+    if n > _LONGEST_TAPE:
+        return math.inf
+    if n <= 1000:
+        return _STEPS_WORTH_COMPILING * n
+    return 325_000 + programs * n * (150 + n / 40)

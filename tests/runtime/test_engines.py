@@ -17,6 +17,7 @@ from bayesnets.errors import CompilationError, EagerFallbackWarning
 from bayesnets.infer.start import initial
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
+from bayesnets.runtime import runner
 from bayesnets.runtime.data import Table
 from bayesnets.runtime.seeds import Seed
 from tests.model import models
@@ -176,3 +177,38 @@ def test_long_runs_show_a_bar_unless_told_not_to(capsys, monkeypatch):
     assert not capsys.readouterr().err
     fit(small_bnn(), X, Y, method=brief("map"), progress=True)
     assert "map:" in capsys.readouterr().err
+
+
+def recursion(loop, length):
+    def step(level, u):
+        return (level * u).tanh() + 1, None
+
+    def model():
+        level, series = (
+            pyro.sample("level", pyro.distributions.Normal(0.0, 1.0)),
+            torch.ones(length),
+        )
+        pyro.factor("last", loop(step, level, series)[0])
+
+    return model
+
+
+def python_loop(step, carry, xs):
+    for x in xs:
+        carry, _ = step(carry, x)
+    return carry, None
+
+
+def test_auto_weighs_a_loops_length_against_the_runs(monkeypatch):
+    def engine(loop, steps):
+        method = bn.infer.MAP(steps=steps)
+        return bn.fit(recursion(loop, 40), method=method, seed=0, progress=False).engine
+
+    assert (engine(bn.scan, 100), engine(python_loop, 100)) == ("compiled", "eager")
+    monkeypatch.setattr(runner, "_LONG_LOOP", 100)
+    monkeypatch.setattr(runner, "_LONG_WAIT", 1e4)
+    with pytest.warns(UserWarning, match="bn.scan"):
+        assert engine(python_loop, 500) == "compiled"
+    monkeypatch.setattr(runner, "_LONGEST_TAPE", 100)
+    with pytest.warns(EagerFallbackWarning, match="bn.scan"):
+        assert engine(python_loop, 500) == "eager"

@@ -16,7 +16,7 @@ def sample(stepper, draws, **settings):
     kernel = Kernel(WARMUP, 0.7, False, **settings)
     start = torch.ones(SIZE, dtype=torch.float64)
     chains = stepper(lambda theta: theta.square().sum() / 2, [start], kernel, [Seed(0)])
-    records = chains.advance(0, WARMUP + draws, []).records
+    records = chains.advance(0, WARMUP + draws, [])[0]
     assert sorted(records) == sorted(NAMES)
     return {name: record[0, WARMUP:].numpy() for name, record in records.items()}
 
@@ -27,7 +27,7 @@ def test_one_leapfrog_step_has_the_energy_and_acceptance_of_its_closed_form(step
     """Warm-up is too short here to learn a mass, so two positions give both momenta."""
     kernel, start = Kernel(10, 0.7, False, **settings), torch.ones(SIZE, dtype=torch.float64)
     chains = stepper(lambda theta: theta.square().sum() / 2, [start], kernel, [Seed(0)])
-    found = {n: r[0, 10:].numpy() for n, r in chains.advance(0, 60, []).records.items()}
+    found = {n: r[0, 10:].numpy() for n, r in chains.advance(0, 60, [])[0].items()}
     before, after, step = found["theta"][:-1], found["theta"][1:], found["step_size"][1:, None]
     moved, halfway = (before != after).any(1), (after - before) / step
     first = (before**2 + (halfway + step * before / 2) ** 2).sum(1) / 2

@@ -1,0 +1,118 @@
+"""Whitening against Gaussians in closed form, and where a mode would mislead it."""
+
+from functools import partial
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+import bayesnets as bn
+from bayesnets.compiler.derivatives import value_and_grad
+from bayesnets.infer.methods import hmc
+from bayesnets.infer.whitening import Whitening, rewhiten, whiten
+from bayesnets.runtime.seeds import Seed
+
+SDS = torch.tensor([1e3, 1e-3, 1.0], dtype=torch.float64)
+MEAN = torch.tensor([2e4, 0.5, -3.0], dtype=torch.float64)
+CORRELATION = torch.tensor([[1, -0.999, 0], [-0.999, 1, 0], [0, 0, 1]], dtype=torch.float64)
+GAUSSIAN = dist.MultivariateNormal(MEAN, SDS[:, None] * CORRELATION * SDS)
+
+
+def gradient_of(log_density):
+    return partial(value_and_grad, lambda theta: -log_density(theta).sum())
+
+
+def starts_at(*points, dtype=torch.float64):
+    return list(torch.tensor(points, dtype=dtype))
+
+
+def variances_in(whitening):
+    """The eigenvalues of the Gaussian's covariance in these coordinates."""
+    return torch.linalg.svdvals(whitening.scale.double().inverse() @ GAUSSIAN.scale_tril) ** 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_gaussian_in_wild_units_becomes_standard_and_starts_are_wider(dtype):
+    starts = starts_at(*[[0.0, 0.0, 0.1 * n] for n in range(8)], dtype=dtype)
+    whitenings, moved = whiten(
+        gradient_of(lambda t: GAUSSIAN.log_prob(t.double())), starts, Seed(0)
+    )
+    for whitening in whitenings:
+        np.testing.assert_allclose(variances_in(whitening), 1, rtol=0.05)
+        assert ((whitening.centre - MEAN).abs() < 0.5 * SDS).all()
+    assert 1.3 < torch.stack(moved).std() < 3
+
+
+def test_draws_that_have_not_mixed_whiten_a_gaussian_all_the_same():
+    thetas = Seed(0).normal(2, 10, 3, like=MEAN) * SDS * torch.tensor([0.5, 0.4, 2.0])
+    plain = Whitening(0 * MEAN, torch.eye(3).double())
+    for whitening in rewhiten(gradient_of(GAUSSIAN.log_prob), thetas, [plain] * 2):
+        assert 0.45 < variances_in(whitening).min() <= variances_in(whitening).max() < 2.2
+    stuck = rewhiten(gradient_of(GAUSSIAN.log_prob), 0 * thetas, [plain] * 2)
+    assert torch.equal(stuck[0].scale, plain.scale)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("centre", [0.0, 4.0])
+def test_the_neck_of_a_funnel_is_not_taken_for_a_mode(dtype, centre):
+    def log_density(theta):
+        log_scale, effects = theta[0], theta[1:]
+        prior = dist.Normal(centre, log_scale.exp(), validate_args=False).log_prob(effects)
+        return log_scale - log_scale.exp() + (prior - (effects - 1) ** 2 / 200).sum()
+
+    starts = list(Seed(1).normal(2, 5, like=torch.zeros((), dtype=dtype)))
+    whitenings, moved = whiten(gradient_of(log_density), starts, Seed(0))
+    torch.testing.assert_close(moved, starts)
+    assert all(torch.equal(w.scale, torch.eye(5, dtype=dtype)) for w in whitenings)
+
+
+@pytest.mark.parametrize(
+    ("log_odds", "starts", "centres"),
+    [
+        (0.0, [-2.0, 2.0], [-2, 2]),  # chains stay apart
+        (0.0, [-0.2, -0.3], [-2, 2]),  # one goes to the mode that both missed
+        (20.0, [-0.2, -0.3], [2, 2]),  # both leave a mode of no mass
+    ],
+)
+def test_chains_go_to_the_modes_that_have_mass(log_odds, starts, centres):
+    weights = dist.Categorical(logits=torch.tensor([0, log_odds]))
+    mixture = dist.MixtureSameFamily(weights, dist.Normal(torch.tensor([-2.0, 2.0]), 0.1))
+    whitenings, _ = whiten(gradient_of(mixture.log_prob), starts_at(*zip(starts)), Seed(0))
+    np.testing.assert_allclose([w.centre[0] for w in whitenings], centres, atol=0.05)
+
+
+YEARS = torch.linspace(1990, 2020, 50)
+PRICES = 3e3 * (YEARS - 1900) + 2e4 * Seed(0).normal(50, like=YEARS)
+
+
+def trend(x, y=None):
+    beta = pyro.sample("beta", dist.Normal(torch.zeros(2), 1e9).to_event(1))
+    pyro.sample("y", dist.Normal(beta[0] + beta[1] * x, 2e4), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("engine", "method"),
+    [("compiled", bn.infer.NUTS()), ("eager", bn.infer.NUTS(chains=1, warmup=40, draws=250))],
+)
+def test_a_regression_in_raw_units_has_its_closed_form(engine, method):
+    posterior = bn.fit(trend, YEARS, PRICES, method=method, engine=engine, seed=0, progress=False)
+    design = np.column_stack([np.ones(50), YEARS.double()])
+    mean = np.linalg.lstsq(design, PRICES.double().numpy(), rcond=None)[0]
+    sds = 2e4 * np.sqrt(np.diag(np.linalg.inv(design.T @ design)))
+    draws = np.asarray(posterior.draws["beta"])
+    np.testing.assert_allclose((draws.mean(0) - mean) / sds, 0, atol=0.25)
+    np.testing.assert_allclose(draws.std(0), sds, rtol=0.2)
+    assert posterior.history["loss"].shape == (method.chains, method.warmup + method.draws)
+
+
+@pytest.mark.filterwarnings("ignore::bayesnets.errors.ConvergenceWarning")
+@pytest.mark.parametrize("was_whitened", [True, False])
+def test_a_checkpoint_goes_on_in_its_own_coordinates(was_whitened, tmp_path, monkeypatch):
+    options = {"method": "nuts", "seed": 0, "checkpoint": tmp_path / "fit.nc", "progress": False}
+    with monkeypatch.context() as patch:
+        patch.setattr(hmc, "suits_whitening", lambda density: was_whitened)
+        first = bn.fit(trend, YEARS, PRICES, **options)
+    again = bn.fit(trend, YEARS, PRICES, **options)
+    np.testing.assert_array_equal(again.draws["beta"], first.draws["beta"])
