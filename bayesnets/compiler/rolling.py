@@ -102,7 +102,7 @@ class _Body(TorchFunctionMode):
         carried = [n for n in range(size) if self.carry[n].requires_grad]
         stacked = [n for n in range(size, len(grads)) if grads[n] is not None]
         first = [torch.zeros_like(t) for t in shared if t.requires_grad]
-        first += [torch.zeros_like(carry[n]) if grads[n] is None else grads[n] for n in carried]
+        first += [torch.zeros_like(carry[n]) if (g := grads[n]) is None else g for n in carried]
         with _unwatched():
             totals = [self._stand_in(torch.zeros_like(t), False) for t in summed]
             seeds = [self._stand_in(torch.zeros_like(outputs[n]), False) for n in carried + stacked]

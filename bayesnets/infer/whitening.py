@@ -46,9 +46,8 @@ class _Mode:
     is_sound: bool
 
     def holds(self, point: np.ndarray) -> bool:
-        return (
-            self.is_sound and np.linalg.norm(np.linalg.solve(self.scale, point - self.centre)) < 1
-        )
+        offset = point - self.centre
+        return self.is_sound and math.hypot(*np.linalg.solve(self.scale, offset)) < 1
 
 
 def suits_whitening(density: Density) -> bool:
@@ -104,8 +103,8 @@ def rewhiten(
     have not mixed. Chains that share a whitening, and so a mode, pool their draws.
     """
     slopes = torch.stack([gradient(theta)[1] for theta in thetas.flatten(0, 1)]).view_as(thetas)
-    both = torch.stack([thetas, slopes]).cpu().double()
-    both = (both - both.mean(2, keepdim=True)).numpy()
+    both = torch.stack([thetas, slopes]).cpu().double().numpy()
+    both -= both.mean(2, keepdims=True)
     found = []
     for last, old in zip(thetas[:, -1], whitenings, strict=True):
         pooled = both[:, [torch.equal(old.centre, other.centre) for other in whitenings]]

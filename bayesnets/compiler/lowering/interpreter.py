@@ -107,6 +107,7 @@ def _scan(
         results, verdicts = _run(body.nodes, values, body.outputs, (), set(body.constant_slots))
         return (results[:size], reduce(lax.bitwise_and, verdicts, in_range)), results[size:]
 
+    ys: list
     first = carry, jax.numpy.array(True)
     (carry, in_range), ys = lax.scan(step, first, xs, loop.steps, loop.reverse)
     return [*carry, *ys], in_range
@@ -146,6 +147,7 @@ def _decompose(
 ) -> tuple[list[Any], list[Array]]:
     """Trace torch's own definition of an operation in simpler ones, and evaluate that."""
     refusal = CompilationError(f"no rule for {within[0]}")
+    assert not isinstance(node.op, Loop)
     definition = torch._decomp.decomposition_table.get(node.op)
     if definition is None or within[-1] in within[:-1]:
         raise refusal
