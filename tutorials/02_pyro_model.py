@@ -41,9 +41,9 @@ grid = np.geomspace(income.min(), income.max(), 60)
 # %% [markdown]
 # ## A model is a story about the data
 #
-# A Pyro model is a function, here `model(x, y=None)`, that tells how `y` came about. Each `pyro.sample`
-# names a random quantity, called a **site**. Those without `obs=` are unknown, and their
-# distribution is their prior. The one with `obs=y` is the likelihood.
+# A Pyro model is a function, here `model(x, y=None)`, that tells how `y` came about. Each
+# `pyro.sample` names a random quantity, called a **site**. Those without `obs=` are unknown, and
+# their distribution is their prior. The one with `obs=y` is the likelihood.
 #
 # Here the mean is a small network. The noise is `exp(level + growth * x)`, and the simpler version
 # fixes `growth` at zero.
