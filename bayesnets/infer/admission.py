@@ -130,7 +130,9 @@ def run_every_row(model: BoundModel, data: Data) -> None:
         ):
             replay = density.replay(theta, batch, validate=True)
             for observation in replay.observations.values():
-                observation.check_support()
+                # With validate_args=False, Pyro's users give a Bernoulli grey pixels.
+                if model.has_rows or observation.distribution._validate_args:
+                    observation.check_support()
             priors.append(density.log_prior(theta, replay))
             if not (density.log_likelihood(replay, batch) + priors[-1]).isfinite():
                 raise ValueError(

@@ -1,5 +1,6 @@
 """The first run of a Pyro function: find its sites and modules."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 
+from bayesnets.model.flows import modules_in
 from bayesnets.model.inputs import Inputs, count_rows
 from bayesnets.model.layers import validation_set_to
 from bayesnets.model.modules import HALVES, Modules, copy_to, on_device
 from bayesnets.model.provenance import Provenance
-from bayesnets.model.replay import Message, Replay
+from bayesnets.model.replay import Message, NotByRowsError, Replay
 from bayesnets.model.sites import Role, Site, is_unconstrained, shape_of, support_of
 
 
@@ -55,6 +57,7 @@ class Discovery(Replay):
         self.after_branch: set[str] = set()
         self.registered: dict[int, str] = {}  # id of a module's parameter -> its site
         self.replaced: set[int] = set()  # ids of modules' parameters that latents stand in for
+        self._named: list[nn.Module] = []  # by pyro.module
         self.provenance.mark(x, "x")
         self.provenance.mark(y, "y")
         with self.modules.borrowed(), self.modules.discovering(), on_device(device):
@@ -65,12 +68,21 @@ class Discovery(Replay):
             }
             with validation_set_to(validate), self, self.provenance:
                 self.modules.run(self.moved, x, y)
+        reads = set(map(id, self.provenance.reads))
+        for module in self._named:  # one that is used but not called: a flow, or net.forward(x)
+            if (reads & {*map(id, module.parameters())}) - {*map(id, self.modules.parameters())}:
+                self.modules.module.append(module)
 
     def _pyro_sample(self, msg: Message) -> None:
         self._note_plates(msg)
         if "site" in self.provenance.escaped:
             self.after_branch.add(msg["name"])
         super()._pyro_sample(msg)
+        if any(id(p) in self.registered for m in modules_in(msg["fn"]) for p in m.parameters()):
+            self._meet_flow(msg["name"])
+
+    def _meet_flow(self, name: str) -> None:
+        raise NotByRowsError(f"The distribution at {name!r} has weights of its own.")
 
     def _note_plates(self, msg: Message) -> None:
         plates = sorted(msg["cond_indep_stack"], key=lambda plate: plate.dim or 0)
@@ -91,6 +103,7 @@ class Discovery(Replay):
         is_weight = isinstance(initial, nn.Parameter) and is_unconstrained(support)
         if is_weight:
             self.registered[id(initial)] = name
+            self._named += _being_registered()
         initial = initial() if callable(initial) else initial
         with torch._C.DisableTorchFunction():  # bookkeeping, not a use by the model
             value = initial.detach().clone()
@@ -121,6 +134,14 @@ class Discovery(Replay):
         self.sites[site.name], self.values[site.name] = site, value
         self.provenance.mark(value, "site")
         return value
+
+
+def _being_registered() -> list[nn.Module]:
+    """Return the argument of the ``pyro.module`` that is running, which no message holds."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not pyro.module.__code__:
+        frame = frame.f_back
+    return [frame.f_locals["nn_module"]] if frame else []
 
 
 def _check_link(name: str, support: constraints.Constraint) -> None:

@@ -1,17 +1,16 @@
 """Run a general model at every draw, for all that ArviZ shows of its observed sites."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from bayesnets.limits import check_fits
 from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.general.enumeration import SummingReplay
 from bayesnets.model.general.replay import GeneralReplay
+from bayesnets.model.general.sampling import NoiseForEachDraw
 from bayesnets.model.sites import Role
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.function import DrawFunction
@@ -21,7 +20,6 @@ from bayesnets.runtime.seeds import Seed
 Tables = dict[str, dict[str, Tensor]]  # by ArviZ group and site, with draws first
 
 _NUMBERS_AT_ONCE = 2**22
-_FILLS = {Tensor.normal_, Tensor.uniform_, Tensor.exponential_, Tensor.cauchy_}
 
 
 def posterior_tables(model: GeneralModel, result: FitResult, sites: Sequence[str]) -> Tables:
@@ -33,7 +31,7 @@ def posterior_tables(model: GeneralModel, result: FitResult, sites: Sequence[str
     function, given = DrawFunction(model, result), model.first.given
 
     def one(draw: dict[str, Tensor]) -> Tables:
-        replay = model.replay(GeneralReplay, function.fixed | draw)
+        replay = model.replay(GeneralReplay, function.fixed | draw, replicates={})
         scores = {n: _log_likelihood(model, replay, n) for n in replay.observations if n in given}
         if model.summed_out:  # the marginal, where there is one, gives far steadier LOO
             values = {n: v for n, v in replay.values.items() if n not in model.summed_out}
@@ -44,9 +42,7 @@ def posterior_tables(model: GeneralModel, result: FitResult, sites: Sequence[str
         return {
             "posterior": {name: (draw | replay.deterministics)[name] for name in sites},
             "log_likelihood": scores,
-            "posterior_predictive": {
-                name: seen.distribution.sample() for name, seen in replay.observations.items()
-            },
+            "posterior_predictive": replay.replicates,
         }
 
     def take(numbers: range) -> dict[str, Tensor]:
@@ -95,7 +91,7 @@ def _over_draws(model: GeneralModel, one: Callable, take: Callable, count: int) 
             draws = take(some := range(count)[first : first + at_once])
             if can_vectorise:
                 try:
-                    with _NoiseForEachDraw():
+                    with NoiseForEachDraw():
                         pieces.append(torch.vmap(one, randomness="different")(draws))
                     continue
                 except (RuntimeError, ValueError):  # a branch on a value, or a gradient
@@ -103,14 +99,3 @@ def _over_draws(model: GeneralModel, one: Callable, take: Callable, count: int) 
             each = [one({n: v[row] for n, v in draws.items()}) for row in range(len(some))]
             pieces.append(tree_map(lambda *tensors: torch.stack(tensors), *each))
     return tree_map(lambda *tensors: torch.cat(tensors).detach(), *pieces)
-
-
-class _NoiseForEachDraw(TorchFunctionMode):
-    """Distributions fill an empty tensor with noise, which ``vmap`` allows only if it is mapped."""
-
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if func in _FILLS:
-            args = torch.rand_like(args[0]), *args[1:]
-        return func(*args, **kwargs or {})

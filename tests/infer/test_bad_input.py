@@ -47,7 +47,7 @@ def unused_layer():
     layer = nn.Linear(2, 1)
 
     def model(x, y=None):
-        pyro.module("layer", layer)
+        pyro.param("weight", layer.weight)
         observe(dist.Normal(x @ layer.weight[0], 1.0), x, y)
 
     return model

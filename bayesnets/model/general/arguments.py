@@ -56,9 +56,9 @@ class Call(NamedTuple):
         return (x, y) if (is_data[0] or _keys(x)) and (is_data[1] or y is None) else None
 
     def arguments(
-        self, function: Callable, device: torch.device, dtype: torch.dtype, is_forced: bool
+        self, function: Callable, device: torch.device, dtype: torch.dtype, cast: Any
     ) -> tuple:
-        """Return ``(args, kwargs)``, with arrays as tensors. Only force casts a tensor."""
+        """Return ``(args, kwargs)``, with the types in ``cast`` as tensors, and of this dtype."""
         args, kwargs = tuple(self.args or ()), dict(self.kwargs or {})
         if self.x is not None:
             args = _arrays(self.x, "x"), _arrays(self.y, "y")
@@ -68,12 +68,12 @@ class Call(NamedTuple):
                 args = args if self.y is not None else args[:1]
 
         def leaf(value: Any) -> Any:
-            is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+            is_cast = isinstance(value, cast)
+            is_array = is_cast and isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
             value = as_tensor(value[None], "An argument")[0] if is_array else value
             if not isinstance(value, Tensor):
                 return value
-            is_cast = value.is_floating_point() and (is_array or is_forced)
-            return value.to(device, dtype if is_cast else None)
+            return value.to(device, dtype if is_cast and value.is_floating_point() else None)
 
         return tree_map(leaf, (args, kwargs))
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -21,6 +22,8 @@ from bayesnets.model.shortcuts import FAILURES, Point, Shortcuts, spread_points
 from bayesnets.model.sites import Role
 from bayesnets.model.structure import Structure
 from bayesnets.process import seeded
+
+_FAILURES = (*FAILURES, AttributeError)  # as when a frame or an array has become a tensor
 
 
 class GeneralModel(BoundModel):
@@ -133,13 +136,18 @@ class GeneralModel(BoundModel):
         given = [leaf for leaf in tree_leaves(tuple(call)) if isinstance(leaf, Tensor)]
         self.device, errors = chosen_device(device, [*owned, *given]), []
         usual = owned[0].dtype if owned else torch.get_default_dtype()
-        for dtype, is_forced in [(usual, False), (usual, True), (torch.float64, True)]:
-            self.arguments = call.arguments(self.function, self.device, dtype, is_forced)
+        for dtype, cast in [
+            (usual, np.ndarray),
+            (usual, (np.ndarray, Tensor)),
+            (torch.float64, (np.ndarray, Tensor)),
+            (usual, ()),  # for a model that converts its arrays itself
+        ]:
+            self.arguments = call.arguments(self.function, self.device, dtype, cast)
             try:
                 with seeded(0, self.device):
                     closure = Closure(self.function, *self.arguments)
                     first = GeneralDiscovery(closure, observed, dtype, self.device)
-            except FAILURES as error:
+            except _FAILURES as error:
                 errors.append(error)
                 continue
             used = [s.start.dtype for s in first.sites.values() if s.start.is_floating_point()]
@@ -194,7 +202,7 @@ def bind(
         return in_general()
     try:
         return by_rows(*rows)
-    except FAILURES as error:
+    except _FAILURES as error:
         if isinstance(error, TargetShapeError) and call.x is not None:
             raise
         try:

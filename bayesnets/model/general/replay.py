@@ -9,9 +9,11 @@ from pyro.distributions import Delta
 from pyro.distributions.torch_distribution import MaskedDistribution
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, MultivariateNormal
+from torch.distributions import Categorical
 
 from bayesnets.model.discovery import Discovery
+from bayesnets.model.flows import modules_in, scored_now
+from bayesnets.model.general.sampling import quantile
 from bayesnets.model.observation import Observation
 from bayesnets.model.replay import Message, Replay, Statement
 from bayesnets.model.sites import shape_of
@@ -50,6 +52,8 @@ class GeneralReplay(Replay):
         The observed sites that were given a value.
     simulates
         Whether observed sites are drawn afresh, whatever they are given.
+    replicates
+        If not None, this receives a fresh draw of each observed site.
     marginal
         The log density of all that depends on the discrete latents, once those are summed out.
     """
@@ -57,6 +61,7 @@ class GeneralReplay(Replay):
     observed: Collection[str] = ()
     redrawn: Collection[str] = ()
     simulates = False
+    replicates: dict[str, Tensor] | None = None
     marginal: Tensor | float = 0.0
     _aligns_columns = True  # (n, 1) beside (n,) is a slip, which would make an n × n density
 
@@ -83,7 +88,7 @@ class GeneralReplay(Replay):
         elif value is not None:
             self.given.add(name)
         elif name in self.redrawn:
-            value = _quantile(distribution, self.values[name])
+            value = quantile(distribution, self.values[name])
         else:  # nothing that is wanted depends on it
             value = torch.zeros(shape, dtype=torch.long if _takes_labels(distribution) else None)
         seen = torch.as_tensor(value)
@@ -102,7 +107,11 @@ class GeneralReplay(Replay):
             ) from None
         if batch != distribution.batch_shape:
             distribution = distribution.expand(batch)
-        self.observations[name] = Observation.of(distribution, seen, weight)
+        core, *rest = Observation.of(distribution, seen, weight)
+        if self.replicates is not None:
+            self.replicates[name] = core.sample()
+        core = scored_now(core, seen) if modules_in(core) else core
+        self.observations[name] = Observation(core, *rest)
         return value
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -120,10 +129,14 @@ class GeneralReplay(Replay):
         else:
             msg["is_observed"] = msg["is_observed"] or name in self.observed
             super()._pyro_sample(msg)
+            if modules_in(distribution):
+                msg["fn"] = scored_now(distribution, msg["value"])
+                if name in self.latents:
+                    self.latents[name] = self.latents[name]._replace(distribution=msg["fn"])
 
     def _latent(self, msg: Message) -> Tensor:
         if msg["name"] in self.redrawn:
-            return _quantile(msg["fn"], self.values[msg["name"]])
+            return quantile(msg["fn"], self.values[msg["name"]])
         return super()._latent(msg)
 
     def _part_of_plate(self, name: str, size: int | None) -> int | None:
@@ -158,6 +171,9 @@ class GeneralDiscovery(GeneralReplay, Discovery):
         self._note_plates(msg)  # also of a site that turns out to be deterministic
         super()._pyro_sample(msg)
 
+    def _meet_flow(self, name: str) -> None:
+        """It is scored as it is met."""
+
     def observe(self, name: str, distribution: Any, value: Tensor | None, weight: Any) -> Tensor:
         """Refuse a distribution that repeats its targets along an axis that is no plate's."""
         value = super().observe(name, distribution, value, weight)
@@ -177,18 +193,3 @@ class GeneralDiscovery(GeneralReplay, Discovery):
 
 def _takes_labels(distribution: Any) -> bool:
     return isinstance(Observation.of(distribution, torch.zeros(()), None).distribution, Categorical)
-
-
-def _quantile(distribution: Any, levels: Tensor) -> Tensor:
-    """Draw at stratified levels where there is a quantile function, and else at random."""
-    core = Observation.of(distribution, levels, None).distribution
-    if isinstance(core, Categorical):
-        return (core.probs.cumsum(-1)[..., :-1] < levels[..., None]).sum(-1)
-    if isinstance(core, Bernoulli):
-        return (levels < core.probs).to(core.probs.dtype)
-    if isinstance(core, MultivariateNormal):
-        return core.loc + (core.scale_tril * torch.special.ndtri(levels)[..., None, :]).sum(-1)
-    try:
-        return core.icdf(levels)
-    except NotImplementedError:
-        return core.sample()

@@ -239,3 +239,42 @@ def test_a_checkpoint_knows_the_arguments(style, tmp_path):
     assert all(torch.equal(again.draws[name], first.draws[name]) for name in first.draws)
     with pytest.raises(ValueError, match="data"):
         fit(model, args=(args[0].flip(0), *args[1:]), **options)
+
+
+def test_frames_and_arrays_reach_a_model_that_converts_them_itself():
+    def of_frame(frame, y):
+        mean = normal("w") * torch.tensor(frame.dose.values)
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=torch.tensor(y.values))
+
+    def of_arrays(x, y):
+        mean = normal("w") * torch.from_numpy(x)
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=torch.from_numpy(y))
+
+    x, y = noise(6), noise(6, seed=1)
+    frame = pd.DataFrame({"dose": x.numpy(), "y": y.numpy()})
+    for model, args in {of_frame: (frame, frame.y), of_arrays: (x.numpy(), y.numpy())}.items():
+        assert_is_regression(fit(model, args=args, method=EXACT).draws["w"], x, y, 1)
+
+
+def test_a_target_out_of_range_is_refused_unless_the_model_says_not_to_check():
+    def model(grey, checks):
+        chance = pyro.sample("chance", dist.Beta(1.0, 1.0))
+        with pyro.plate("pixels", len(grey)):
+            pyro.sample("y", dist.Bernoulli(chance, validate_args=checks), obs=grey)
+
+    grey, method = torch.tensor([0.2, 0.4]), MAP(steps=200, lr=0.1)
+    assert_allclose(fit(model, args=(grey, False), method=method).draws["chance"], 0.3, atol=0.01)
+    with pytest.raises(ValueError, match="out of range"):
+        fit(model, args=(grey, None), method=method)
+
+
+def test_replicates_of_counts_and_waits_are_quiet_and_independent():
+    def model(trials):
+        chance = pyro.sample("chance", dist.Beta(1.0, 1.0))
+        pyro.sample("hits", dist.Binomial(trials, chance), obs=trials)
+        pyro.sample("wait", dist.Gamma(trials, chance), obs=trials)
+
+    posterior = bn.Posterior.from_draws(model, {"chance": torch.full((2000,), 0.5)})
+    found = posterior.to_arviz(args=(torch.tensor([4.0, 16.0]),))["posterior_predictive"]
+    assert_allclose(found["hits"][0].var("draw"), [1, 4], rtol=0.1)
+    assert_allclose(found["wait"][0].var("draw"), [16, 64], rtol=0.15)

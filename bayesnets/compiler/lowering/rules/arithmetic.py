@@ -188,6 +188,11 @@ def _digamma(x: Array) -> Array:
     return jnp.where(x == 0, -1 / x, lax.digamma(x))
 
 
+@elementwise("_standard_gamma_grad")
+def _standard_gamma_grad(shape: Array, value: Array) -> Array:
+    return lax.random_gamma_grad(shape, value)
+
+
 @elementwise("polygamma")
 def _polygamma(order: Any, x: Array) -> Array:
     if order == 0:

@@ -75,7 +75,6 @@ class SVI(Method):
 
     def __call__(self, problem: Problem) -> FitResult:
         """Run the method."""
-        problem.require_latents(self.name)
         training = Training.of(self, usual_steps=5000)
         if callable(self.guide):
             with (problem.seed / "method").as_default(problem.model.device):  # for its draws
@@ -83,6 +82,7 @@ class SVI(Method):
                     problem, self.guide, self.particles or 1, self.draws, training
                 )
 
+        problem.require_latents(self.name)
         density, (theta,) = problem.density, problem.starts(1)
         guide = GUIDES[self.guide](density.latent_size, self.rank)
         shape = guide.start(self.init_scale, problem.seed / "guide", theta)

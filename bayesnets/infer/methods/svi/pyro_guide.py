@@ -10,13 +10,14 @@ import torch
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 from torch.distributions import transform_to
-from torch.overrides import TorchFunctionMode
 
 from bayesnets.infer import collect
+from bayesnets.infer.methods.svi.noise import SuppliedNoise, draw, passes_gradients
 from bayesnets.infer.optimiser import Objective, Training, default_lr, minimise
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import flattened, initial
 from bayesnets.model.discovery import Discovery
+from bayesnets.model.flows import modules_in, scored_now
 from bayesnets.model.general.arguments import Closure
 from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.general.replay import plates_of
@@ -24,10 +25,12 @@ from bayesnets.model.inputs import Batch
 from bayesnets.model.layers import Layers
 from bayesnets.model.modules import on_device
 from bayesnets.model.program import Program
-from bayesnets.model.replay import Message, Replay
+from bayesnets.model.replay import Message, Replay, Statement
 from bayesnets.model.sites import Layout
 from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.feed import Tick
+
+_SCORED_PARTICLES = 4  # each is the others' baseline
 
 
 def fit_pyro_guide(
@@ -39,59 +42,83 @@ def fit_pyro_guide(
     guide = _copy_of(guide, problem.function)
     if isinstance(model, GeneralModel):
         guide = Closure(guide, *model.arguments)
-    # Summing out is exact only over whole plates.
+    # Summing out is exact only over whole plates, and a loop must always visit the same sites.
     subsamples = isinstance(model, GeneralModel) and not model.summed_out
+    vectorised = {name for around in model.plates.values() for name in around}
 
     def plates(subsample: bool) -> Any:
-        return plates_of(lambda name, size: size if subsample else None)
+        return plates_of(lambda name, size: size if subsample and name in vectorised else None)
 
     with model.modules.borrowed(), on_device(model.device), plates(subsamples):
         guide(rows.x, rows.y)
-        with _SuppliedNoise(None) as counter:
+        with SuppliedNoise(None) as counter:
             first = _GuideDiscovery(guide, rows.x, rows.y, model.dtype, model.device, validate=True)
+    if not model.structure.is_repeatable:  # as a Gaussian process's likelihood is not
+        with counter:
+            density.replay(initial(density, problem.seed / "start" / 0), rows)
     program = Program(first)
     latents = density.names(lambda site: site.is_latent)
     if missing := [name for name in latents if name not in first.latents]:
         raise ValueError(f"The guide does not sample the model's latent sites {missing}.")
+    drawn = [first.latents[name].value for name in latents]
+    if "discrete" in first.provenance.escaped | first.provenance.sources(*drawn):
+        raise ValueError(
+            "The guide's continuous sites depend on its discrete ones, which are summed out here. "
+            "Write a guide for the continuous sites alone, or use guide='mean-field'."
+        )
+    scored = [n for n, s in first.latents.items() if not passes_gradients(s.distribution)]
+    scored = [name for name in scored if name not in first.discrete]
+    particles = max(particles, _SCORED_PARTICLES) if scored else particles
     points = {name: site for name, site in model.sites.items() if not site.is_latent}
     layout = Layout((points | program.sites).values(), model.dtype, model.device)
 
     def sample(
         vector: Tensor, batch: Batch, subsample: bool = subsamples
-    ) -> tuple[dict[str, Tensor], Any]:
-        """Return the model's sites and plates' indices, and their log density under the guide."""
+    ) -> tuple[dict[str, Tensor], dict[str, Statement]]:
+        """Return the model's sites and plates' indices, and the guide's continuous statements."""
         values = {
             n: transform_to(layout.sites[n].support)(v) for n, v in layout.split(vector).items()
         }
-        replay = _GuideReplay(program.constants | values, {}, len(batch.y), model.dtype)
+        replay = _GuideReplay(program.constants | values, {}, 0, model.dtype)  # no plate is a batch
         with plates(subsample):
             program.call(replay, Layers({}), batch.x, batch.y)
         drawn = {name: replay.latents[name].value for name in latents}
-        log_q = sum(statement.log_prob().sum() for statement in replay.latents.values())
-        return {name: values[name] for name in points} | drawn | replay.indices, log_q
+        own = {
+            n: s for n, s in (replay.latents | replay.factors).items() if n not in first.discrete
+        }
+        return {name: values[name] for name in points} | drawn | replay.indices, own
 
     def loss(vector: Tensor, tick: Tick, member: Any) -> Tensor:
-        total = vector.new_zeros(())
+        costs, scores = [], []
         for noise in tick.noise.reshape(particles, counter.used):
-            with _SuppliedNoise(noise):
-                values, log_q = sample(vector, tick.batch)
-            layers = Layers(model.constants, density.adapting)
-            replay = model.run(values, tick.batch.x, tick.batch.y, layers=layers)
+            with SuppliedNoise(noise):
+                values, own = sample(vector, tick.batch)
+                layers = Layers(model.constants, density.adapting)
+                replay = model.run(values, tick.batch.x, tick.batch.y, layers=layers)
+            terms = {name: statement.log_prob().sum() for name, statement in own.items()}
+            log_q = sum(term.detach() if n in scored else term for n, term in terms.items())
+            scores.append(sum(own[n].distribution.log_prob(own[n].value).sum() for n in scored))
             log_prior = density.other_log_prior(replay) + sum(
                 replay.latents[name].log_prob().sum() for name in sorted(density.gaussian)
             )
-            total = total + log_q - log_prior - density.log_likelihood(replay, tick.batch)
-        return total / particles
+            costs.append(log_q - log_prior - density.log_likelihood(replay, tick.batch))
+        cost = torch.stack(costs)
+        if not scored:
+            return cost.mean()
+        # The score-function estimator: this term is zero, but has the gradient that draws lack.
+        score, advantage = torch.stack(scores), (cost - cost.mean()).detach()
+        return cost.mean() + ((score - score.detach()) * advantage).sum() / (particles - 1)
 
     start = problem.start.recall("pyro guide", initial(layout, problem.seed / "guide"))
     objective = Objective(density, loss, particles * counter.used, is_noisy=True)
     # A step size of its own: minimise's default assumes that the vector begins with theta.
     training = replace(training, lr=training.lr or default_lr(problem))
     (vector,), history = minimise(problem, objective, [start], training)
+    draws = draws if latents else 1  # an empty guide gives a point estimate
     with torch.no_grad():
         values = (sample(vector, rows, subsample=False)[0] for _ in range(draws))
         others = initial(density, problem.seed / "start" / 0)
-        thetas = torch.stack([flattened(density, draw, rows, others) for draw in values])
+        thetas = torch.stack([flattened(density, each, rows, others) for each in values])
     latent = density.holding_points(thetas[0])
     state = {"pyro guide": vector}
     return collect.from_vectors(problem, latent, thetas[:, : latent.size], history, state=state)
@@ -133,37 +160,28 @@ class _GuideReplay(Replay):
         value.unconstrained = weakref.ref(value)  # a plate that subsamples a parameter asks for it
         return value
 
-    def _weight(self, msg: Message) -> Tensor | None:
-        is_sampled = any(plate.name in self.indices for plate in msg["cond_indep_stack"])
-        return super()._weight(msg | {"cond_indep_stack": ()} if is_sampled else msg)
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if (site := self.latents.get(msg["name"])) and modules_in(site.distribution):
+            self.latents[msg["name"]] = site._replace(distribution=scored_now(*site[:2]))
 
     def _latent(self, msg: Message) -> Tensor:
-        if not msg["fn"].has_rsample:
-            raise ValueError(
-                f"The guide's site {msg['name']!r} has no reparameterised sampler, so gradients "
-                "cannot pass through it. Choose a distribution with rsample."
-            )
-        return msg["fn"].rsample()
+        if msg["fn"].has_enumerate_support:  # the model sums it out, which no guide can better
+            return msg["fn"].enumerate_support()[0]
+        return draw(msg["fn"])
 
 
 class _GuideDiscovery(_GuideReplay, Discovery):
     """A first run in which only parameters are unknowns."""
 
+    @property
+    def discrete(self) -> list[str]:
+        return [n for n, s in self.latents.items() if s.distribution.has_enumerate_support]
 
-class _SuppliedNoise(TorchFunctionMode):
-    """Serves a guide's standard normal draws from one vector; given none, it counts them."""
+    def _meet_flow(self, name: str) -> None:
+        """It is scored as it is met."""
 
-    def __init__(self, noise: Tensor | None) -> None:
-        super().__init__()
-        self._noise, self.used = noise, 0
-
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if func is not Tensor.normal_ or len(args) > 1 or kwargs:
-            return func(*args, **kwargs or {})
-        (blank,), first = args, self.used
-        self.used += blank.numel()
-        return (
-            func(blank) if self._noise is None else self._noise[first : self.used].view(blank.shape)
-        )
+    def _latent(self, msg: Message) -> Tensor:
+        value = super()._latent(msg)
+        if msg["fn"].has_enumerate_support:
+            self.provenance.mark(value, "discrete")
+        return value
