@@ -71,9 +71,9 @@ def test_the_elbo_of_an_exact_guide_is_the_evidence():
 def test_a_users_own_guide_is_fitted_and_left_unchanged():
     model = PROBLEM.model
     guide = AutoMultivariateNormal(model)
-    method = SVI(guide=guide, particles=2, steps=10_000, draws=700)
+    method = SVI(guide=guide, particles=2, steps=10_000, draws=1500)
     posterior = fit(model, PROBLEM.x, PROBLEM.y, method=method, engine="compiled")
-    PROBLEM.check(posterior, mean=0.15, variance=0.3)
+    PROBLEM.check(posterior, mean=0.15, variance=0.25)
     assert guide.prototype_trace is None
     assert guide.model.args[-1] is model
 
@@ -154,10 +154,10 @@ def unknown_bound(x, y=None):
 
 
 def test_jacobians_factors_and_a_support_that_moves():
-    draws = fit(unknown_bound, [0.0], [0.0], method=NUTS(draws=400)).draws
+    draws = fit(unknown_bound, [0.0], [0.0], method=NUTS(draws=1000)).draws
     # p(top, inside) ∝ top exp(-top - inside) on inside < top, so p(top) ∝ top e^-top (1 - e^-top).
     assert (draws["inside"] < draws["top"]).all()
-    assert draws["top"].mean() == pytest.approx((2 - 2 / 8) / (1 - 1 / 4), abs=0.15)
+    assert draws["top"].mean() == pytest.approx((2 - 2 / 8) / (1 - 1 / 4), abs=0.12)
 
 
 @pytest.mark.parametrize(
