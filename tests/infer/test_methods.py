@@ -273,7 +273,8 @@ def test_aleatoric_uncertainty_follows_heteroscedastic_noise(name):
     method = bn.infer.SGHMC(chains=2, draws=20) if name == "sghmc" else name
     grid = np.linspace(-1.8, 1.8, 13)
     noise = np.sqrt(bn.analysis.decompose(fit(model, x, y, method=method).predict(grid)).aleatoric)
-    np.testing.assert_allclose(noise, 0.1 + 0.2 * grid**2, atol=0.06)
+    truth = 0.1 + 0.2 * grid**2
+    np.testing.assert_array_less(abs(noise - truth), np.minimum(0.06, 0.3 * truth))
 
 
 def test_with_ten_times_the_data_only_the_epistemic_part_shrinks():
