@@ -45,7 +45,10 @@ def test_the_fit_is_good_and_intervals_include_the_noise(name):
     posterior = converged(name)
     pred = posterior.predict(X_NEW)
     assert (posterior.engine, posterior.method) == ("compiled", name)
-    assert bn.analysis.rmse(pred, Y_NEW) < 0.33  # the noise alone is 0.2, and a line gives 0.37
+    # Against the curve itself, the best straight line is off by 0.28. Mean-field SVI and dropout
+    # are known to smooth.
+    curve = wavy(600, seed=1, noise=0)[1]
+    assert bn.analysis.rmse(pred, curve) < (0.19 if name in ("svi", "dropout") else 0.13)
     coverage = bn.analysis.interval_coverage(pred, Y_NEW, 0.9)
     assert coverage == pytest.approx(0.9, abs=0.05 if name in FULL_BATCH else 0.1)
 
