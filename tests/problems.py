@@ -38,8 +38,10 @@ def brief(name, **options):
 
 
 def fit(model, x=None, y=None, **options):
-    """A quiet, seeded fit, which may be too short to converge."""
-    with warnings.catch_warnings(action="ignore", category=bn.errors.ConvergenceWarning):
+    """A quiet, seeded fit. A ConvergenceWarning is an error, unless the fit is short on purpose."""
+    lengths = [getattr(options.get("method"), name, None) for name in ("steps", "warmup")]
+    action = "ignore" if any(n is not None and n < 100 for n in lengths) else "error"
+    with warnings.catch_warnings(action=action, category=bn.errors.ConvergenceWarning):
         return bn.fit(model, x, y, **{"seed": 0, "progress": False} | options)
 
 
