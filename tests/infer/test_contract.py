@@ -33,7 +33,8 @@ def converged(name):
     options = {"chains": 2, "warmup": 150, "draws": 100, "max_tree_depth": 6, "leapfrogs": 48}
     if name not in ("nuts", "hmc"):
         options = {"chains": 4, "draws": 60, "thin": 25, "rate": 0.03}
-    return fit(small_bnn(), X, Y, method=method(name, **options), engine="compiled")
+    chosen, is_short = method(name, **options), name in ("nuts", "hmc")
+    return fit(small_bnn(), X, Y, method=chosen, engine="compiled", may_not_mix=is_short)
 
 
 def means(posterior, x=X_NEW[:7]):

@@ -281,7 +281,7 @@ def test_with_ten_times_the_data_only_the_epistemic_part_shrinks():
     method = NUTS(chains=2, warmup=150, draws=100, max_tree_depth=6)
     few, many = (
         bn.analysis.decompose(
-            fit(small_bnn(), *wavy(n, noise=0.4), method=method).predict(X)
+            fit(small_bnn(), *wavy(n, noise=0.4), method=method, may_not_mix=True).predict(X)
         ).mean()
         for n in (60, 600)
     )

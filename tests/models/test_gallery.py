@@ -63,7 +63,8 @@ def test_horseshoe_finds_the_relevant_inputs(rng):
 
     x, new = rng.normal(size=(2, 150, 15))
     y = truth(x) + 0.2 * rng.normal(size=150)
-    posterior = fit(horseshoe, x, y, method=bn.infer.NUTS(chains=1, draws=150, warmup=200))
+    method = bn.infer.NUTS(chains=1, draws=150, warmup=200)
+    posterior = fit(horseshoe, x, y, method=method, may_not_mix=True)
     pred = posterior.predict(new, sites=["relevance"])
     relevance = np.median(pred.sites["relevance"], 0)
     assert relevance[[2, 7, 11]].min() > 5 * np.delete(relevance, [2, 7, 11]).max()
