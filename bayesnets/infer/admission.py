@@ -76,7 +76,10 @@ def outline_of(model: BoundModel, call: Call) -> Outline:
         ]
         target = same[0] if same else ""
     columns = list(map(str, call.x.columns)) if hasattr(call.x, "columns") else None
-    return Outline(list(seen), target, model.plates, False, not any(model.arguments), columns)
+    terms, masked = {*seen, *model.first.factors}, [n for n in seen if seen[n].weight is not None]
+    censored = [n for n in masked if call.y is not None and terms.intersection(model.beside(n))]
+    is_closed, digests = not any(model.arguments), model.digests()
+    return Outline(list(seen), target, model.plates, False, is_closed, columns, censored, digests)
 
 
 def check_general(method: Method, sample_weight: Any, validation: Any) -> None:

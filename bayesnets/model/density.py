@@ -108,7 +108,7 @@ class Density(Layout):
 
     def log_likelihood(self, replay: Replay, batch: Batch) -> Tensor:
         """Return the weighted sum of the terms that belong to rows."""
-        return replay.log_likelihood(batch.weight)
+        return replay.log_likelihood(batch.weight).to(self.dtype)  # a closure's data may be wider
 
     def log_prior(self, theta: Tensor, replay: Replay, *, jacobian: bool = True) -> Tensor:
         """Return the sum of the terms that belong to no row."""
@@ -128,7 +128,7 @@ class Density(Layout):
         left_out = {*self.gaussian, *self._indices, *constant, *skip}
         statements = [s for name, s in replay.latents.items() if name not in left_out]
         statements += [f for name, f in replay.factors.items() if name not in replay.row_factors]
-        terms = [statement.log_prob().sum() for statement in statements]
+        terms = [statement.log_prob().sum().to(self.dtype) for statement in statements]
         if jacobian:
             terms += [j for name, j in replay.log_jacobians.items() if name not in left_out]
         return sum(terms, 0.0)

@@ -114,9 +114,11 @@ class Binding:
         redraw: Collection[str] | None,
         draws: int | None,
         sites: Sequence[str],
+        lacks_y: bool,
     ) -> "Predictive":
         """Return the predictive of one observed site of a general model."""
         from bayesnets.predictive.predictive import Predictive
+        from bayesnets.predictive.terms import Rescoring
 
         names = list(model.first.observations)
         name = observed or self.result.outline.target or (names[0] if len(names) == 1 else None)
@@ -128,7 +130,14 @@ class Binding:
             )
         numbers, chains = self._chosen(draws)
         family, outputs = predict_site(model, self.result, numbers, str(name), redraw, sites)
-        return Predictive(family, chains=chains, **outputs)
+        rescoring = None
+        if lacks_y and name in self.result.outline.censored:
+            x, outputs["terms"] = model.arguments[0][0], {}
+            inputs = x if isinstance(x, dict) else {"": x}
+            arrays = {key: torch.as_tensor(part).numpy(force=True) for key, part in inputs.items()}
+            terms = partial(self._site_terms, numbers, str(name), redraw)
+            rescoring = Rescoring({key: part.copy() for key, part in arrays.items()}, terms)
+        return Predictive(family, chains=chains, rescoring=rescoring, **outputs)
 
     @own_default_device()
     def predict(
@@ -176,3 +185,17 @@ class Binding:
         is_whole = not like.is_floating_point() and bool((targets % 1 == 0).all())
         targets = targets.to(like.dtype if is_whole else model.dtype)
         return Predictor(model, self.result)(numbers, model.convert(x), targets)[1]["terms"]
+
+    @own_default_device()
+    def _site_terms(
+        self, numbers: Sequence[int], name: str, redraw: Any, inputs: dict[str, Any], y: np.ndarray
+    ) -> dict:
+        """Return the like for a site of a general model."""
+        if self.result.outline.target != name:
+            raise ValueError(
+                f"Which rows of {name!r} are censored or masked is part of y, which predict(x) "
+                "did not see. To score them, use predict(args=(x, y))."
+            )
+        model = self.model_of(Call(inputs.get("", inputs), y), name)
+        assert isinstance(model, GeneralModel)
+        return predict_site(model, self.result, numbers, name, redraw, ())[1]["terms"]

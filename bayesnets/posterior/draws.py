@@ -167,6 +167,10 @@ class Outline(NamedTuple):
         Whether it was fitted by rows, and whether it was called with no argument.
     columns
         Those of ``x``, if it was a frame and the model is a general one.
+    censored
+        The masked sites that share their plates with other terms, if there was a ``y``.
+    digests
+        A checksum of each array among a general model's arguments, to know them again.
     """
 
     observed: Sequence[str] = ()
@@ -175,6 +179,8 @@ class Outline(NamedTuple):
     has_rows: bool = True
     is_closed: bool = False
     columns: Sequence[str] | None = None
+    censored: Sequence[str] = ()
+    digests: Sequence[int] = ()
 
 
 @dataclass(frozen=True, eq=False)

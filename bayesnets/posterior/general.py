@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from pyro.distributions.hmm import HiddenMarkovModel
+from scipy import special
 from torch import Tensor
 from torch.distributions import LowRankMultivariateNormal, MultivariateNormal, Normal
 
@@ -47,6 +48,8 @@ def predict_site(
             "with redraw=() to recover them."
         )
     view = _OneSite.of(model, name, shapes)
+    if redraw is None:
+        _check_kept(model, result, view.rows, shapes.keys() - model.first.observations.keys())
     rows = torch.zeros(view.rows)
     expanded = {n: value for n, value in result.linearised_at.items() if n not in shapes}
 
@@ -59,7 +62,8 @@ def predict_site(
     if not shapes:
         return evaluate(1)
     family, outputs = evaluate(components := 2)
-    is_mixed = any(not np.array_equal(a[::2], a[1::2]) for a in outputs["parameters"].values())
+    varying = [*outputs["parameters"].values(), *outputs["terms"].values()]
+    is_mixed = any(not np.array_equal(a[::2], a[1::2]) for a in varying)
     if is_mixed:
         components = max(_LEAST_COMPONENTS, min(512, _COMPONENTS // len(numbers)))
         family, outputs = evaluate(components)
@@ -67,6 +71,9 @@ def predict_site(
     if is_mixed:
         family, parameters = Compound.of(family, outputs["parameters"], components)
         kept["parameters"] = dict(parameters)
+        if "factors" in outputs["terms"]:  # a censored row's survival is an average too
+            factors = outputs["terms"]["factors"].reshape(len(numbers), components, -1)
+            kept["terms"]["factors"] = special.logsumexp(factors, 1) - math.log(components)
     return family, kept
 
 
@@ -76,6 +83,26 @@ def terms_beside(model: GeneralModel, replay: GeneralReplay, name: str) -> list[
     if name not in replay.given or any(other in beside for other in order[: order.index(name)]):
         return []
     return [replay.factors[other].log_prob() for other in beside if other in replay.factors]
+
+
+def twins_of(model: GeneralModel, name: str) -> list[str]:
+    """Return the sites that observe only rows that this one masks, as in censoring."""
+    seen, given = model.first.observations, model.first.given
+    return [n for n in model.beside(name) if n in given and _is_twin(seen[name], seen[n])]
+
+
+def _check_kept(
+    model: GeneralModel, result: FitResult, rows: int, redrawn: Collection[str]
+) -> None:
+    """New rows, as many as the old, would silently get the old rows' latents."""
+    if set(model.digests()) <= set(result.outline.digests):
+        return
+    if kept := [name for name in model.sized_by(rows) if name not in redrawn]:
+        warn(
+            f"The latents {kept} seem to belong to the rows, but lie outside the observed site's "
+            "plate, so they keep the values of the training rows. For new rows, name them in "
+            f"redraw; for the training rows, pass redraw={sorted(redrawn)}."
+        )
 
 
 def _check_joint(model: GeneralModel, name: str) -> None:
@@ -139,13 +166,7 @@ class _OneSite(GeneralModel):
         ]
         width = math.ceil(model.structure.width / view.rows)
         view.structure = replace(model.structure, row_sites={*is_by_row}, width=width)
-        # A site that is censored has a twin, which observes the rows that it masks.
-        seen = model.first.observations
-        view.twins = [
-            n
-            for n in model.beside(name)
-            if n in model.first.given and _is_twin(seen[name], seen[n])
-        ]
+        view.twins = twins_of(model, name)
         return view
 
     def predict(self, values: Any, x: Inputs, y: Any = None, layers: Any = None) -> Any:

@@ -189,7 +189,7 @@ class Posterior:
                     "The model observes something other than y itself, and that is what this "
                     "predicts, so score it on that scale. Name the site in observed to confirm."
                 )
-            return self.binding.predict_site(model, sites=sites, **options)
+            return self.binding.predict_site(model, sites=sites, lacks_y=x is not None, **options)
         if observed not in (None, model.observed):
             raise ValueError(f"The model observes only {model.observed!r}, and not {observed!r}.")
         if model.shortcuts.mixes_rows:

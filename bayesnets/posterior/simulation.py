@@ -14,7 +14,7 @@ from bayesnets.model.general.sampling import NoiseForEachDraw
 from bayesnets.model.sites import Role
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.function import DrawFunction
-from bayesnets.posterior.general import recover_discrete, terms_beside
+from bayesnets.posterior.general import recover_discrete, terms_beside, twins_of
 from bayesnets.runtime.seeds import Seed
 
 Tables = dict[str, dict[str, Tensor]]  # by ArviZ group and site, with draws first
@@ -29,6 +29,7 @@ def posterior_tables(model: GeneralModel, result: FitResult, sites: Sequence[str
         raise ValueError(f"{unknown} are not among the model's sites, {[*result.draws, *known]}.")
     result.check_sites(model.sites, {})
     function, given = DrawFunction(model, result), model.first.given
+    twins = {name: twins_of(model, name) for name in given}
 
     def one(draw: dict[str, Tensor]) -> Tables:
         replay = model.replay(GeneralReplay, function.fixed | draw, replicates={})
@@ -39,6 +40,10 @@ def posterior_tables(model: GeneralModel, result: FitResult, sites: Sequence[str
             assert isinstance(summed, SummingReplay)
             marginals = {name: summed.by_plate(name) for name in scores}
             scores |= {n: m.reshape(scores[n].shape) for n, m in marginals.items() if m is not None}
+        for name in list(scores):  # LOO leaves out a patient, whichever site observes them
+            for twin in twins[name] if name in scores else ():
+                if twin in scores and scores[twin].shape == scores[name].shape:
+                    scores[name] = scores[name] + scores.pop(twin)
         return {
             "posterior": {name: (draw | replay.deterministics)[name] for name in sites},
             "log_likelihood": scores,
@@ -82,6 +87,7 @@ def _log_likelihood(model: GeneralModel, replay: GeneralReplay, name: str) -> Te
     return sum(terms_beside(model, replay, name), seen.by_row(axes - 1))
 
 
+@torch.inference_mode(False)  # for a model that takes derivatives
 def _over_draws(model: GeneralModel, one: Callable, take: Callable, count: int) -> Tables:
     numbers = sum(seen.value.numel() for seen in model.first.observations.values())
     check_fits(16 * count * numbers, "ArviZ's groups", "Leave out the data, or keep fewer draws.")

@@ -1,5 +1,6 @@
 """Any Pyro function bound to one call. Every run is the whole of it."""
 
+import zlib
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import reduce
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from bayesnets.model.bound import BoundModel, generator_states
 from bayesnets.model.general.arguments import Call, Closure
@@ -50,6 +51,7 @@ class GeneralModel(BoundModel):
 
     has_rows = False
 
+    @torch.inference_mode(False)  # for a model that takes derivatives
     def __init__(
         self,
         function: Callable,
@@ -129,6 +131,32 @@ class GeneralModel(BoundModel):
         plates = self.first.plates
         is_vectorised = bool(plates[name]) and None not in plates[name].values()
         return [n for n in plates if is_vectorised and n != name and plates[n] == plates[name]]
+
+    def digests(self) -> list[int]:
+        """Return a checksum of each array among the arguments."""
+        arrays = [a for a in tree_leaves(self.arguments) if isinstance(a, Tensor) and a.ndim]
+        dense = (array.detach().cpu().to_dense().float() for array in arrays)
+        return [zlib.crc32(array.numpy().tobytes()) for array in dense]
+
+    def sized_by(self, rows: int) -> list[str]:
+        """Return the latents that grow if the rows are given twice, or else have that length."""
+
+        def twice(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.shape[:1] == (rows,):
+                return torch.cat([value, value])
+            return 2 * rows if isinstance(value, int) and value == rows > 1 else value
+
+        args, kwargs = tree_map(twice, self.arguments)
+        own = {name: site.shape for name, site in self.sites.items() if site.is_latent}
+        try:
+            with seeded(0, self.device):
+                closure = Closure(self.function, args, kwargs)
+                sites = GeneralDiscovery(
+                    closure, self.first.observed, self.dtype, self.device
+                ).sites
+        except (*_FAILURES, AssertionError):
+            return [name for name, shape in own.items() if rows in shape and rows > 1]
+        return [name for name, shape in own.items() if name in sites and sites[name].shape != shape]
 
     def _discover(self, call: Call, device: Any, observed: Collection[str]) -> GeneralDiscovery:
         """Run the model on its arguments as they are, or else with floats of another precision."""

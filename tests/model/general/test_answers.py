@@ -1,6 +1,7 @@
 """Fits of general models, against posteriors and predictives that are known exactly."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -188,7 +189,8 @@ def test_a_censored_row_is_scored_by_its_survival(style):
     pred = posterior.predict(args=args, observed="time")
     assert_allclose(pred.log_prob(time), special.logsumexp(exact, 0) - np.log(2), atol=1e-5)
     scores = posterior.to_arviz(args=args)["log_likelihood"]
-    assert_allclose(sum(scores.values())[0], exact, atol=1e-5)
+    assert list(scores) == ["time"]
+    assert_allclose(scores["time"][0], exact, atol=1e-5)
 
 
 def test_a_network_learns_from_its_own_derivative():
@@ -279,3 +281,73 @@ def test_replicates_of_counts_and_waits_are_quiet_and_independent():
     found = posterior.to_arviz(args=(torch.tensor([4.0, 16.0]),))["posterior_predictive"]
     assert_allclose(found["hits"][0].var("draw"), [1, 4], rtol=0.1)
     assert_allclose(found["wait"][0].var("draw"), [16, 64], rtol=0.15)
+
+
+def test_censoring_is_found_from_the_targets_that_are_scored_or_else_refused():
+    censored, (x, time, died), _ = styles.censored_by_two_sites()
+    time = time / 2
+
+    def flags_in_x(x, y=None):
+        censored(x["dose"], torch.ones(len(x["dose"])) if y is None else y, x["died"].bool())
+
+    def flags_in_y(x, y=None):
+        y = y or {"time": torch.ones(len(x)), "died": torch.ones(len(x))}
+        censored(x, y["time"], y["died"].bool())
+
+    inputs, targets = {"dose": x, "died": died}, {"time": time, "died": died}
+    posterior = fit(flags_in_x, inputs, time, method=brief("map"))
+    rate = (posterior.draws["w"] * x).exp()
+    exact = died * rate.log() - rate * time
+    assert_allclose(posterior.predict(inputs).log_prob(time), exact, atol=1e-5)
+    posterior = fit(flags_in_y, x, targets, method=brief("map"))
+    with pytest.raises(ValueError, match=r"predict\(args=\(x, y\)\)"):
+        posterior.predict(x, observed="time").log_prob(time)
+    pred = posterior.predict(args=(x, targets), observed="time")
+    assert_allclose(pred.log_prob(time), exact, atol=1e-5)
+
+
+def test_a_censored_rows_survival_is_averaged_over_its_frailty():
+    def model(time, died):
+        rate = styles.positive("rate")
+        with pyro.plate("patients", len(time)):
+            own = rate * pyro.sample("frailty", dist.Exponential(1.0))
+            pyro.sample("time", dist.Exponential(own).mask(died), obs=time)
+            pyro.factor("alive", torch.where(died, 0.0, -own * time))
+
+    time, died = torch.tensor([0.5, 1.0, 3.0]), torch.tensor([True, False, False])
+    posterior = bn.Posterior.from_draws(model, {"rate": torch.ones(1), "frailty": torch.ones(1, 3)})
+    exact = np.where(died, stats.lomax.logpdf(time, 1), stats.lomax.logsf(time, 1))
+    assert_allclose(posterior.predict(args=(time, died)).log_prob(time), exact, atol=0.01)
+
+
+def test_new_rows_do_not_get_the_old_rows_latents_in_silence(tmp_path):
+    def model(x, y=None):
+        mean = normal("own", len(x)) + normal("shared", 5).sum() * x
+        pyro.sample("y", dist.Normal(mean, 1.0).to_event(1), obs=y)
+
+    fit(model, x := noise(5), noise(5, seed=1), method=brief("map")).save(tmp_path / "fit.nc")
+    posterior = bn.Posterior.load(tmp_path / "fit.nc", model)
+    with warnings.catch_warnings(action="error"):
+        posterior.predict(x)
+        assert_allclose(posterior.predict(x + 1, redraw="own").std, 2**0.5, rtol=0.02)
+    with pytest.warns(UserWarning, match=r"\['own'\] seem to belong to the rows"):
+        posterior.predict(x + 1)
+
+
+def test_a_network_takes_its_derivative_in_inference_mode():
+    posterior, args = fitted(styles.physics_informed, brief("map"))
+    expected = posterior.predict(args=args).mean
+    with torch.inference_mode():
+        assert_allclose(posterior.predict(args=args).mean, expected)
+        assert "log_likelihood" in posterior.to_arviz(args=args)
+
+
+def test_double_precision_in_a_closure_compiles():
+    offset = torch.ones((1,), dtype=torch.float64)
+
+    def model(x, y=None):
+        pyro.sample("y", dist.Normal(normal("w") * x + offset, 1.0).to_event(1), obs=y)
+
+    x, y = noise(6), noise(6, seed=1)
+    mode = fit(model, x.double(), y, method="map", engine="compiled").draws["w"]
+    assert_allclose(mode, x @ (y - 1) / (1 + x @ x), atol=5e-3)
