@@ -54,9 +54,11 @@ nav:
       - tutorials/06_safety_critical_vision.md
       - tutorials/07_joint_predictions.md
       - tutorials/08_active_learning.md
+      - tutorials/09_whole_workflow.md
   - Fitting:
       - concepts.md
       - models.md
+      - general.md
       - gallery.md
       - methods.md
       - estimators.md
