@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from bayesnets.model.density import Density
@@ -182,6 +181,8 @@ def _find_mode(
 
 
 def _descend(potential: Potential, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    from scipy.optimize import minimize  # slow to import, and most fits do not need it
+
     first = potential(centre)[0]
 
     def whitened(z: np.ndarray) -> tuple[float, np.ndarray]:
