@@ -211,7 +211,7 @@ def pyros(model, entry, cap):
     return {"cpu": time.process_time() - start, "stopped": False}
 
 
-def numpyros_garch11(entry, chain_method):
+def numpyros_garch11(entry, chain_method, chains):
     data, start = prepared(entry), time.process_time()
     import jax
     import numpyro
@@ -237,7 +237,7 @@ def numpyros_garch11(entry, chain_method):
     kernel = numpyro.infer.NUTS(
         model, target_accept_prob=NUTS.target_accept, max_tree_depth=NUTS.max_tree_depth
     )
-    lengths = {"num_warmup": NUTS.warmup, "num_samples": NUTS.draws, "num_chains": NUTS.chains}
+    lengths = {"num_warmup": NUTS.warmup, "num_samples": NUTS.draws, "num_chains": chains}
     mcmc = numpyro.infer.MCMC(kernel, **lengths, chain_method=chain_method, progress_bar=False)
     mcmc.run(jax.random.PRNGKey(0), data["y"].numpy())
     draws = jax.block_until_ready(mcmc.get_samples())
@@ -276,8 +276,12 @@ def main():
 
     entry = load(args, "garch11")
     own = measured("garch11", ours, garch11, entry)["cpu"]
-    ways = ["sequential"] if args.quick else ["sequential", "vectorized"]  # to run its chains
-    peer = min(measured(f"NumPyro, {way}", numpyros_garch11, entry, way)["cpu"] for way in ways)
+    ways, chains = (
+        (["sequential"], 1) if args.quick else (["sequential", "vectorized"], NUTS.chains)
+    )
+    peer = min(
+        measured(f"NumPyro, {way}", numpyros_garch11, entry, way, chains)["cpu"] for way in ways
+    )
     print_table([{"garch11 (CPU s)": own, "NumPyro": peer, "ours / NumPyro": own / peer}], digits=2)
 
 
