@@ -75,6 +75,12 @@ def outline_of(model: BoundModel, call: Call) -> Outline:
             if o.value.numel() == y.numel() and agree(o.value.flatten(), y.flatten().to(o.value))
         ]
         target = same[0] if same else ""
+        if target and model.reads_own_target(target):
+            warn(
+                f"The distribution at {target!r} is computed from the very targets that it "
+                "observes, so the fit will look better than it can predict. Compute it from x, or "
+                "from earlier targets only."
+            )
     columns = list(map(str, call.x.columns)) if hasattr(call.x, "columns") else None
     terms, masked = {*seen, *model.first.factors}, [n for n in seen if seen[n].weight is not None]
     censored = [n for n in masked if call.y is not None and terms.intersection(model.beside(n))]

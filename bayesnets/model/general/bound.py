@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from bayesnets.model.bound import BoundModel, generator_states
+from bayesnets.model.flows import modules_in
 from bayesnets.model.general.arguments import Call, Closure
 from bayesnets.model.general.enumeration import RecoveringReplay, SummingReplay, recovered
 from bayesnets.model.general.replay import GeneralDiscovery, GeneralReplay
@@ -19,7 +20,7 @@ from bayesnets.model.inputs import Batch, Inputs
 from bayesnets.model.layers import Layers, running_statistics
 from bayesnets.model.modules import Modules, chosen_device
 from bayesnets.model.replay import NotByRowsError, Replay, TargetShapeError
-from bayesnets.model.shortcuts import FAILURES, Point, Shortcuts, spread_points
+from bayesnets.model.shortcuts import FAILURES, Point, Shortcuts, agree, spread_points
 from bayesnets.model.sites import Role
 from bayesnets.model.structure import Structure
 from bayesnets.process import seeded
@@ -157,6 +158,25 @@ class GeneralModel(BoundModel):
         except (*_FAILURES, AssertionError):
             return [name for name, shape in own.items() if rows in shape and rows > 1]
         return [name for name, shape in own.items() if name in sites and sites[name].shape != shape]
+
+    def reads_own_target(self, name: str) -> bool:
+        """Tell whether the last row of ``y`` moves its own distribution, as no forecast's does."""
+        x, y = self.arguments[0]
+        if y.ndim == 0 or torch.equal(y[0], y[-1]) or not self.structure.is_repeatable:
+            return False
+        if modules_in(self.first.priors[name]):  # a flow scores only the value that it was given
+            return False
+        try:
+            call, values = Call(x, torch.cat([y[:-1], y[:1]])), self.first.values
+            changed = GeneralModel(self.function, call, self.device, self.constants, also_at=None)
+            with torch.no_grad():
+                ours, theirs = (
+                    model.replay(GeneralReplay, values).observations[name]._replace(weight=None)
+                    for model in (self, changed)
+                )
+                return not agree(ours.by_row()[-1], theirs._replace(value=ours.value).by_row()[-1])
+        except (*_FAILURES, IndexError, KeyError):  # the model's form depends on y
+            return False
 
     def _discover(self, call: Call, device: Any, observed: Collection[str]) -> GeneralDiscovery:
         """Run the model on its arguments as they are, or else with floats of another precision."""

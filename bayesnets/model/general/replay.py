@@ -107,11 +107,11 @@ class GeneralReplay(Replay):
             ) from None
         if batch != distribution.batch_shape:
             distribution = distribution.expand(batch)
-        core, *rest = Observation.of(distribution, seen, weight)
+        core, _, weight, _ = Observation.of(distribution, seen, weight)
         if self.replicates is not None:
             self.replicates[name] = core.sample()
         core = scored_now(core, seen) if modules_in(core) else core
-        self.observations[name] = Observation(core, *rest)
+        self.observations[name] = Observation(core, seen, weight)
         return value
 
     def _pyro_sample(self, msg: Message) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -351,3 +352,15 @@ def test_double_precision_in_a_closure_compiles():
     x, y = noise(6), noise(6, seed=1)
     mode = fit(model, x.double(), y, method="map", engine="compiled").draws["w"]
     assert_allclose(mode, x @ (y - 1) / (1 + x @ x), atol=5e-3)
+
+
+def test_a_mean_that_reads_its_own_target_is_pointed_out():
+    def model(x, y, lag):
+        mean = normal("w") * torch.cat([x[:lag], y[: len(y) - lag]])
+        pyro.sample("y", dist.Normal(mean, 1.0).to_event(1), obs=y)
+
+    data = noise(6), 5 * noise(6, seed=1)
+    with pytest.warns(UserWarning, match="the very targets"):
+        fit(partial(model, lag=0), *data, method=brief("map"))
+    with warnings.catch_warnings(action="error"):
+        fit(partial(model, lag=1), *data, method=brief("map"))

@@ -76,11 +76,11 @@ def draw(distribution: Any) -> Tensor:
     """Sample so that gradients pass if they can. Shares are made from Gamma draws."""
     core = core_of(distribution)
     if isinstance(core, Beta | Dirichlet):
-        is_beta = isinstance(core, Beta)
-        gammas = torch._standard_gamma((core._dirichlet if is_beta else core).concentration)
+        dirichlet = core._dirichlet if isinstance(core, Beta) else core
+        gammas = torch._standard_gamma(dirichlet.concentration)
         limits = torch.finfo(gammas.dtype)
         shares = (gammas / gammas.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps)
-        return shares[..., 0] if is_beta else shares
+        return shares[..., 0] if isinstance(core, Beta) else shares
     return distribution.rsample() if distribution.has_rsample else distribution.sample()
 
 

@@ -89,7 +89,7 @@ def fit_pyro_guide(
         return {name: values[name] for name in points} | drawn | replay.indices, own
 
     def loss(vector: Tensor, tick: Tick, member: Any) -> Tensor:
-        costs, scores = [], []
+        costs, scores = [], list[Any]()
         for noise in tick.noise.reshape(particles, counter.used):
             with SuppliedNoise(noise):
                 values, own = sample(vector, tick.batch)
