@@ -78,7 +78,7 @@ def test_a_users_own_guide_is_fitted_and_left_unchanged():
     assert guide.model.args[-1] is model
 
 
-def test_a_hand_written_guide_with_a_gamma_site_runs_eagerly():
+def test_a_hand_written_guide_with_a_gamma_site_compiles():
     def model(x, y=None):
         rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
         with pyro.plate("rows", len(x)):
@@ -89,13 +89,8 @@ def test_a_hand_written_guide_with_a_gamma_site_runs_eagerly():
         mean = pyro.param("mean", torch.tensor(1.0), constraint=dist.constraints.positive)
         pyro.sample("rate", dist.Gamma(shape, shape / mean))
 
-    with pytest.warns(bn.errors.EagerFallbackWarning, match="random"):
-        posterior = fit(
-            model,
-            [1.0, 2.0, 3.0],
-            [2, 5, 7],
-            method=SVI(guide=guide, steps=900, lr=0.05, draws=800),
-        )
+    method = SVI(guide=guide, steps=900, lr=0.05, draws=800)
+    posterior = fit(model, [1.0, 2.0, 3.0], [2, 5, 7], method=method, engine="compiled")
     assert stats.kstest(posterior.draws["rate"], stats.gamma(16, scale=1 / 7).cdf).statistic < 0.09
 
 
