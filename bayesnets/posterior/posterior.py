@@ -212,6 +212,8 @@ class Posterior:
     ) -> Iterator["Predictive"]:
         """Yield the predictive of ``rows`` rows at a time, to summarise more than memory holds."""
         model = self.binding.model_of(Call(x))
+        if not model.has_rows:
+            raise ValueError("A general model cannot be chunked. Call predict on each piece of x.")
         if not model.shortcuts.chunks:
             raise ValueError("This model cannot be chunked: a row's output depends on other rows.")
         check_count(rows, "rows")

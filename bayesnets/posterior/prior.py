@@ -9,6 +9,7 @@ from torch.distributions import transform_to
 
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.inputs import take_rows
+from bayesnets.model.replay import NotByRowsError
 from bayesnets.options import check_count
 from bayesnets.posterior.draws import Draws, FitResult
 from bayesnets.posterior.posterior import Posterior
@@ -47,7 +48,13 @@ def prior_predictive(
     Predictive(gaussian, 50 draws, 2 rows)
     """
     check_count(draws, "draws")
-    inspected = BoundModel(model, x)
+    try:
+        inspected = BoundModel(model, x)
+    except NotByRowsError as error:
+        raise ValueError(
+            f"prior_predictive needs a model(x, y) of independent rows. {error} For any other "
+            "model, use posterior.to_arviz(..., prior=True)."
+        ) from error
     inputs = inspected.convert(x)
     if inspected.shortcuts.minibatches:  # no prior depends on the rows, so one is enough
         inputs = take_rows(inputs, slice(2))

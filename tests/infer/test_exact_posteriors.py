@@ -8,7 +8,6 @@ import torch
 from pyro.infer.autoguide import AutoMultivariateNormal
 from scipy import stats
 
-import bayesnets as bn
 from bayesnets.infer import HMC, MAP, MCLMC, NUTS, SGHMC, SGLD, SVI
 from tests.problems import Conjugate, fit
 

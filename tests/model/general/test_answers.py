@@ -364,3 +364,11 @@ def test_a_mean_that_reads_its_own_target_is_pointed_out():
         fit(partial(model, lag=0), *data, method=brief("map"))
     with warnings.catch_warnings(action="error"):
         fit(partial(model, lag=1), *data, method=brief("map"))
+
+
+def test_what_needs_rows_names_the_way_for_a_general_model():
+    with pytest.raises(ValueError, match=r"to_arviz.*prior=True"):
+        bn.prior_predictive(styles.schools, ERRORS)
+    posterior = fit(styles.schools, ERRORS, EFFECTS, method=brief("map"))
+    with pytest.raises(ValueError, match="predict on each piece"):
+        posterior.predict_chunks(ERRORS)
