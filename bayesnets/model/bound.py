@@ -18,7 +18,7 @@ from bayesnets.model.provenance import Provenance
 from bayesnets.model.reading import NOTHING_OBSERVED, NUMBERS_AT_ONCE, Reading
 from bayesnets.model.replay import NotByRowsError, Replay
 from bayesnets.model.shortcuts import FAILURES, Derandomised, Point, Shortcuts, agree, spread_points
-from bayesnets.model.sites import Role, elementwise
+from bayesnets.model.sites import Role, bounds_of
 from bayesnets.model.structure import Structure
 from bayesnets.model.training import TrainingMode
 from bayesnets.process import seeded
@@ -174,7 +174,7 @@ class BoundModel:
     def has_moving_support(self, name: str) -> bool:
         """Tell whether a latent site's range may depend on other sites, and so on the draw."""
         site = self.sites[name]
-        has_bounds = any(isinstance(v, Tensor) for v in vars(elementwise(site.support)).values())
+        has_bounds = any(isinstance(v, Tensor) for v in bounds_of(site.support))
         is_fixed = not site.is_latent or name in self.shortcuts.fixed_priors
         return not is_fixed and (has_bounds or name in self._after_branch)
 

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bayesnets.model.discovery import Discovery
 from bayesnets.model.inputs import Batch
 from bayesnets.model.replay import Replay, Statement
-from bayesnets.model.sites import Site, is_unconstrained
+from bayesnets.model.sites import Site, bounds_of, is_unconstrained
 from bayesnets.model.structure import Structure
 
 Point = Mapping[str, Tensor]
@@ -59,7 +59,7 @@ class Shortcuts:
         def sources(statement: Statement) -> set[str]:
             unmarked = statement._replace(value=statement.value.detach())
             with provenance:
-                return provenance.sources(unmarked.log_prob())
+                return provenance.sources(unmarked.log_prob(), *_bounds(statement))
 
         priors = {name: sources(statement) for name, statement in first.latents.items()}
         rowless = [sources(s) for n, s in first.factors.items() if n not in structure.row_factors]
@@ -224,9 +224,17 @@ def _same_statement(a: Statement, b: Statement) -> bool:
     """The same arithmetic on the same numbers leaves next to no room for rounding."""
     if a.distribution is b.distribution and a.weight is b.weight:
         return True
-    ours, theirs = a.log_prob(), b.log_prob()
-    close = 16 * torch.finfo(ours.dtype).eps
-    return ours.shape == theirs.shape and torch.allclose(ours, theirs, close, 0, equal_nan=True)
+    ours, theirs = [a.log_prob(), *_bounds(a)], [b.log_prob(), *_bounds(b)]
+    close = 16 * torch.finfo(ours[0].dtype).eps
+    return [t.shape for t in ours] == [t.shape for t in theirs] and all(
+        torch.allclose(one, other.to(one), close, 0, equal_nan=True)
+        for one, other in zip(ours, theirs, strict=True)
+    )
+
+
+def _bounds(statement: Statement) -> list[Tensor]:
+    """A flat prior's density is the same everywhere, so only these show that its range moves."""
+    return list(map(torch.as_tensor, bounds_of(statement.distribution.support)))
 
 
 def _rounded(point: Point) -> Point:

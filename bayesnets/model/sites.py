@@ -132,6 +132,15 @@ def elementwise(support: Any) -> Any:
     return elementwise(support.base_constraint) if is_wrapped else support
 
 
+def bounds_of(support: Any) -> list[Any]:
+    """Return the tensors and numbers that a support is made of."""
+    if isinstance(support, constraints.Constraint):
+        return bounds_of(list(vars(support).values()))
+    if isinstance(support, list | tuple):
+        return [bound for part in support for bound in bounds_of(part)]
+    return [support] if isinstance(support, Tensor | int | float) else []
+
+
 def is_unconstrained(support: Any) -> bool:
     """Tell whether a support is all real numbers."""
     return elementwise(_unmixed(support)) is constraints.real

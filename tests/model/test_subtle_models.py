@@ -162,3 +162,20 @@ def test_draws_with_pyros_plate_axes_and_measurements_that_were_whole():
     posterior = bn.Posterior.from_draws(model, {"slope": [[2.0], [4.0]]})
     assert posterior.predict({"dose": [1, 2]}).mean.tolist() == [3, 6]
     assert posterior.predict({"dose": [2.5]}).mean.tolist() == [7.5]
+
+
+@pytest.mark.parametrize("has_rows", [True, False])
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_a_flat_prior_whose_range_moves_is_not_cached(has_rows, is_masked):
+    def model(x=None, y=None):
+        a = pyro.sample("a", dist.Uniform(0.0, 1.0))
+        flat = dist.ImproperUniform(dist.constraints.interval(0.0, 1 - a), (), ())
+        pyro.sample("b", dist.Uniform(0.0, 1 - a).mask(False) if is_masked else flat)
+        if has_rows:
+            pyro.sample("y", dist.Normal(x, 1.0).to_event(1), obs=y)
+
+    rows = ([0.0, 1.0], [0.0, 1.0]) if has_rows else ()
+    draws = fit(model, *rows, method=bn.infer.MCLMC(chains=4, draws=300)).draws
+    # Uniform on a triangle, so each is Beta(1, 2).
+    assert (draws["a"] + draws["b"] <= 1).all()
+    np.testing.assert_allclose([draws["a"].mean(), draws["b"].mean()], 1 / 3, atol=0.025)
