@@ -85,7 +85,7 @@ def terms_beside(model: GeneralModel, replay: GeneralReplay, name: str) -> list[
     return [replay.factors[other].log_prob() for other in beside if other in replay.factors]
 
 
-def twins_of(model: GeneralModel, name: str) -> list[str]:
+def _twins_of(model: GeneralModel, name: str) -> list[str]:
     """Return the sites that observe only rows that this one masks, as in censoring."""
     seen, given = model.first.observations, model.first.given
     return [n for n in model.beside(name) if n in given and _is_twin(seen[name], seen[n])]
@@ -166,7 +166,7 @@ class _OneSite(GeneralModel):
         ]
         width = math.ceil(model.structure.width / view.rows)
         view.structure = replace(model.structure, row_sites={*is_by_row}, width=width)
-        view.twins = twins_of(model, name)
+        view.twins = _twins_of(model, name)
         return view
 
     def predict(self, values: Any, x: Inputs, y: Any = None, layers: Any = None) -> Any:

@@ -1,6 +1,7 @@
 """Run a general model at every draw, for all that ArviZ shows of its observed sites."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +12,11 @@ from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.general.enumeration import SummingReplay
 from bayesnets.model.general.replay import GeneralReplay
 from bayesnets.model.general.sampling import NoiseForEachDraw
+from bayesnets.model.observation import Observation
 from bayesnets.model.sites import Role
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.function import DrawFunction
-from bayesnets.posterior.general import recover_discrete, terms_beside, twins_of
+from bayesnets.posterior.general import recover_discrete, terms_beside
 from bayesnets.runtime.seeds import Seed
 
 Tables = dict[str, dict[str, Tensor]]  # by ArviZ group and site, with draws first
@@ -29,7 +31,6 @@ def posterior_tables(model: GeneralModel, result: FitResult, sites: Sequence[str
         raise ValueError(f"{unknown} are not among the model's sites, {[*result.draws, *known]}.")
     result.check_sites(model.sites, {})
     function, given = DrawFunction(model, result), model.first.given
-    twins = {name: twins_of(model, name) for name in given}
 
     def one(draw: dict[str, Tensor]) -> Tables:
         replay = model.replay(GeneralReplay, function.fixed | draw, replicates={})
@@ -40,10 +41,6 @@ def posterior_tables(model: GeneralModel, result: FitResult, sites: Sequence[str
             assert isinstance(summed, SummingReplay)
             marginals = {name: summed.by_plate(name) for name in scores}
             scores |= {n: m.reshape(scores[n].shape) for n, m in marginals.items() if m is not None}
-        for name in list(scores):  # LOO leaves out a patient, whichever site observes them
-            for twin in twins[name] if name in scores else ():
-                if twin in scores and scores[twin].shape == scores[name].shape:
-                    scores[name] = scores[name] + scores.pop(twin)
         return {
             "posterior": {name: (draw | replay.deterministics)[name] for name in sites},
             "log_likelihood": scores,
@@ -60,6 +57,8 @@ def posterior_tables(model: GeneralModel, result: FitResult, sites: Sequence[str
 def prior_tables(model: GeneralModel, result: FitResult, count: int) -> Tables:
     """Return draws of the latents from their priors, and of the observed sites given those."""
     latents = {name for name, site in model.sites.items() if site.role is not Role.POINT}
+    if flat := [n for n in latents if _is_flat(model.first.priors[n])]:
+        raise ValueError(f"prior=True draws from every site, but {flat} have a flat prior.")
     values = model.placed(result.values(0))
     fixed = {n: v for n, v in values.items() if n not in latents and n not in model.summed_out}
 
@@ -77,6 +76,12 @@ def prior_tables(model: GeneralModel, result: FitResult, count: int) -> Tables:
         }
 
     return _over_draws(model, one, lambda numbers: {"": torch.zeros(len(numbers))}, count)
+
+
+def _is_flat(prior: Any) -> bool:
+    """Pyro would draw from the distribution under ``mask(False)``, which only gives the support."""
+    weight = Observation.of(prior, torch.zeros(()), None).weight
+    return weight is not None and not weight.any()
 
 
 def _log_likelihood(model: GeneralModel, replay: GeneralReplay, name: str) -> Tensor:

@@ -190,8 +190,17 @@ def test_a_censored_row_is_scored_by_its_survival(style):
     pred = posterior.predict(args=args, observed="time")
     assert_allclose(pred.log_prob(time), special.logsumexp(exact, 0) - np.log(2), atol=1e-5)
     scores = posterior.to_arviz(args=args)["log_likelihood"]
-    assert list(scores) == ["time"]
-    assert_allclose(scores["time"][0], exact, atol=1e-5)
+    assert_allclose(sum(scores.values())[0], exact, atol=1e-5)
+
+
+def test_a_flat_prior_is_not_drawn_from():
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0).mask(False))
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    posterior = bn.Posterior.from_draws(model, {"mean": noise(4)})
+    with pytest.raises(ValueError, match=r"\['mean'\] have a flat prior"):
+        posterior.to_arviz(args=(torch.tensor(1.0),), prior=True)
 
 
 def test_a_network_learns_from_its_own_derivative():

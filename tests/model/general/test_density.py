@@ -46,7 +46,6 @@ def test_both_engines_take_the_same_steps_and_end_in_arviz_and_a_file(style, tmp
     loaded = bn.Posterior.load(tmp_path / "fit.nc", style()[0]).to_arviz(**data)
     if style.__name__ != "only_factors":
         for group in ("log_likelihood", "posterior_predictive", "observed_data"):
-            pooled = {"alive"} if group == "log_likelihood" else set()  # it is scored with "time"
-            assert set(ours[group].data_vars) == set(ours["prior_predictive"].data_vars) - pooled
+            assert set(ours[group].data_vars) == set(ours["prior_predictive"].data_vars)
             assert ours[group].equals(loaded[group])
     assert not pyro.get_param_store().keys()
