@@ -25,6 +25,7 @@ from bayesnets.infer.start import Start
 from bayesnets.infer.stopping import Validation
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.general.arguments import Call
+from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.logits import check_logits
 from bayesnets.options import check_choice, check_count
 from bayesnets.posterior.binding import extended
@@ -33,6 +34,7 @@ from bayesnets.posterior.posterior import Posterior
 from bayesnets.process import own_default_device
 from bayesnets.runtime.checkpoint import Checkpoint
 from bayesnets.runtime.data import Stream, Table, first_batch
+from bayesnets.runtime.extent import extent_of_call
 from bayesnets.runtime.loaders import Loader
 from bayesnets.runtime.runner import ENGINES, Runner
 from bayesnets.runtime.seeds import Seed
@@ -171,7 +173,11 @@ def fit(
                 result = _solve(replace(problem, model=bound), method)
     info = result.info | ({"row_wise": False} if bound.shortcuts.mixes_rows else {})
     named: dict[str, Any] = {"method": method.name, "engine": runner.engine_used, "info": info}
-    named["extent"] = result.schema and data.extent
+    named["extent"] = (
+        extent_of_call(*bound.arguments)
+        if isinstance(bound, GeneralModel)
+        else result.schema and data.extent
+    )
     named |= {"extension": extension, "outline": outline_of(bound, call)}
     return Posterior(model, replace(result, **named), bound)
 

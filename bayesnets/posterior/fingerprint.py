@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from bayesnets.errors import warn
+from bayesnets.model.general.arguments import Call
 from bayesnets.model.inputs import take_rows
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.posterior.binding import Binding
 from bayesnets.posterior.prediction import Predictor
 from bayesnets.predictive.families import describe
-from bayesnets.runtime.extent import CENTRAL_ROWS, rows_across
+from bayesnets.runtime.extent import CENTRAL_ROWS, call_across, rows_across
 from bayesnets.runtime.probes import (
     Nudge,
     Probes,
@@ -30,13 +31,14 @@ def fingerprints_of(fitted: Binding) -> dict[str, Any]:
     """Record what some draws give for invented rows. A model may accept only real ones."""
     result = fitted.result
     saved: dict[str, Any] = {"fingerprint": None, "probes": None}
-    if result.schema is None:  # draws that have never seen rows
+    if result.outline.is_closed:  # the data are part of such a model, and may be new ones
         return saved
     binding = Binding(fitted.function, result, fitted.device)  # afresh, as a loader will have to
-    with suppress(*FAILURES):
-        saved["fingerprint"] = _first_draw_on_three_rows(binding)
-    for with_y in (True, False) if result.extent else ():
+    if result.schema:
         with suppress(*FAILURES):
+            saved["fingerprint"] = _first_draw_on_three_rows(binding)
+    for with_y in (True, False) if result.extent else ():
+        with suppress(Exception):  # whatever a model makes of invented data, the save goes on
             return saved | {"probes": {"with_y": with_y, "terms": _probes(binding, with_y)}}
     return saved
 
@@ -89,9 +91,13 @@ def _first_draw_on_three_rows(binding: Binding) -> dict[str, Any]:
 def _probes(binding: Binding, with_y: bool) -> Probes:
     result = binding.result
     assert result.extent is not None
-    x, y = rows_across(result.extent)
-    model = binding.model_for(take_rows(x, slice(CENTRAL_ROWS)))
-    x = model.convert(x)
+    if result.outline.has_rows:
+        x, y = rows_across(result.extent)
+        model = binding.model_for(take_rows(x, slice(CENTRAL_ROWS)))
+        x = model.convert(x)
+    else:
+        model = binding.model_of(Call(None, None, *call_across(result.extent)))
+        x = y = model.batch().y
     y = tree_map_only(Tensor, lambda t: model.placed({"": t})[""], y) if with_y else None
 
     def terms(nudge: Nudge) -> Iterator[tuple[str, Tensor]]:
@@ -102,7 +108,7 @@ def _probes(binding: Binding, with_y: bool) -> Probes:
                 replay = model.run(values, nudge(x), y)
                 found = [*priors_of(replay), *factors_of(replay)]
                 found += [] if y is None else likelihoods_of(replay)
-                for site in replay.observations.values():
+                for site in replay.observations.values() if model.has_rows else ():
                     parameters = describe(site.distribution, replay.rows)[1]
                     found += [(f"its {name!r}", value) for name, value in parameters.items()]
                     found += [] if site.weight is None else [("a mask or a scale", site.weight)]

@@ -11,6 +11,7 @@ from bayesnets.model.inputs import Inputs
 
 _MOST_COLUMNS = 1024  # a wider row, like an image, has one range for all its entries
 _NUMBERS, _FEWEST_ROWS, _MOST_ROWS = 2**16, 4, 256
+_LARGEST_ARGUMENT = 2**18
 CENTRAL_ROWS = 3
 
 # For "x" and "y", and for each of their parts, a ``_Range`` as a dict of JSON's types.
@@ -74,13 +75,52 @@ def rows_across(extent: Extent) -> tuple[Any, Any]:
     rows = int(np.clip(_NUMBERS // max(1, numbers), _FEWEST_ROWS, _MOST_ROWS))
     generator = np.random.RandomState(0)  # whose stream NumPy promises never to change
 
-    def invented(shape: list[int], is_float: bool, low: Any, high: Any, is_whole: Any) -> Tensor:
+    def invented(shape: list[int], **columns: Any) -> Tensor:
         strata = generator.rand(rows, *shape).argsort(0, kind="stable")
         central = 0.4 + 0.2 * generator.rand(CENTRAL_ROWS, *shape)
         shares = np.concatenate([central, (strata + generator.rand(rows, *shape)) / rows])
-        values = low + shares * (np.subtract(high, low) + is_whole)
-        values = np.where(is_whole, np.floor(values), values)
-        return torch.from_numpy(values if is_float else values.astype(np.int64))
+        return _at(shares, **columns)
 
     x, y = ({key: invented(**r) for key, r in extent[side].items()} for side in "xy")
     return x.get("", x), y.get("", y or None)
+
+
+def extent_of_call(args: tuple, kwargs: dict[str, Any]) -> Extent | None:
+    """Return the rounded ranges of a call's arguments, if they are tensors and plain settings."""
+
+    def sketch(value: Any) -> dict[str, Any]:
+        if isinstance(value, Tensor) and 0 < value.numel() <= _LARGEST_ARGUMENT:
+            columns = _Range.of(torch.atleast_1d(value.detach()) + 0).rounded()
+            return columns | {"shape": list(value.shape), "dtype": str(value.dtype)[6:]}
+        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            return {"parts": {key: sketch(part) for key, part in value.items()}}
+        if isinstance(value, int | float | str | None):  # a lone float may be a datum
+            return {"value": float(f"{value:.1g}") if isinstance(value, float) else value}
+        raise LookupError
+
+    try:
+        return {"args": sketch({str(n): a for n, a in enumerate(args)}), "kwargs": sketch(kwargs)}
+    except LookupError:
+        return None
+
+
+def call_across(extent: Extent) -> tuple[tuple, dict[str, Any]]:
+    """Invent arguments of the shapes, and within the ranges, of ``extent_of_call``."""
+    generator = np.random.RandomState(0)
+
+    def invented(node: dict[str, Any]) -> Any:
+        if "parts" in node:
+            return {key: invented(part) for key, part in node["parts"].items()}
+        if "value" in node:
+            return node["value"]
+        columns = {key: node[key] for key in ("is_float", "low", "high", "is_whole")}
+        values = _at(generator.random_sample(node["shape"] or 1), **columns)
+        return values.reshape(node["shape"]).to(getattr(torch, node["dtype"]))
+
+    return tuple(invented(extent["args"]).values()), invented(extent["kwargs"])
+
+
+def _at(shares: np.ndarray, is_float: bool, low: Any, high: Any, is_whole: Any) -> Tensor:
+    values = low + shares * (np.subtract(high, low) + is_whole)
+    values = np.where(is_whole, np.floor(values), values)
+    return torch.from_numpy(values if is_float else values.astype(np.int64))

@@ -381,3 +381,23 @@ def test_what_needs_rows_names_the_way_for_a_general_model():
     posterior = fit(styles.schools, ERRORS, EFFECTS, method=brief("map"))
     with pytest.raises(ValueError, match="predict on each piece"):
         posterior.predict_chunks(ERRORS)
+
+
+def test_a_file_notices_an_edited_formula_and_holds_no_arguments(tmp_path):
+    def model_with(link):
+        def model(data, n, *, seen=None, scale=1.0):
+            mean = link(normal("w") * data["dose"])[data["group"]]
+            with pyro.plate("rows", n):
+                pyro.sample("y", dist.Normal(mean, scale).mask(data["counts"]), obs=seen)
+
+        return model
+
+    data = {"dose": noise(3), "group": torch.arange(9) % 3, "counts": noise(9) > -1}
+    call = {"args": (data, 9), "kwargs": {"seen": noise(9, seed=1), "scale": 0.731}}
+    posterior = fit(model_with(torch.tanh), **call, method=brief("svi"))
+    posterior.save(path := tmp_path / "fit.nc")
+    loaded = bn.Posterior.load(path, model_with(torch.tanh))
+    assert_allclose(loaded.predict(**call).mean, posterior.predict(**call).mean)
+    assert b"0.731" not in path.read_bytes()
+    with pytest.raises(ValueError, match="differs in the likelihood"):
+        bn.Posterior.load(path, model_with(torch.sin))
