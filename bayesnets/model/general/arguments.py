@@ -68,6 +68,8 @@ class Call(NamedTuple):
                 args = args if self.y is not None else args[:1]
 
         def leaf(value: Any) -> Any:
+            if cast and hasattr(value, "to_numpy") and len(value.shape) == 1:  # a frame's column
+                value = column if (column := value.to_numpy()).dtype.kind in "biuf" else value
             is_cast = isinstance(value, cast)
             is_array = is_cast and isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
             value = as_tensor(value[None], "An argument")[0] if is_array else value

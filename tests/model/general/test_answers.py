@@ -401,3 +401,9 @@ def test_a_file_notices_an_edited_formula_and_holds_no_arguments(tmp_path):
     assert b"0.731" not in path.read_bytes()
     with pytest.raises(ValueError, match="differs in the likelihood"):
         bn.Posterior.load(path, model_with(torch.sin))
+
+
+def test_a_frames_columns_are_arguments():
+    model, (y,), _ = styles.autoregression()
+    posterior = fit(model, args=(pd.Series(y.double().numpy(), range(5, 20)),), method=EXACT)
+    assert_is_regression(posterior.draws["rho"], y[:-1], y[1:], 1)
