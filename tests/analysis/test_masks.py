@@ -209,3 +209,12 @@ def test_calibrators_keep_weights_and_drop_factors_aloud(calibrator):
     with pytest.warns(UserWarning, match="pyro.factor"):
         dependent = calibrator().fit(dependent, holed).transform(dependent)
     assert [analysis.nll(p, holed) for p in (fixed, dependent)] == pytest.approx([expected] * 2)
+
+
+def test_conformal_prediction_says_that_it_leaves_censored_rows_out():
+    pred, y, _ = NUMBERS
+    censored = pred._replace(terms={"weight": KEPT[None], "factors": -1.0 * ~KEPT[None]})
+    with pytest.warns(UserWarning, match="only rows whose target is observed"):
+        ours = analysis.SplitConformal().fit(censored, y)
+    theirs = analysis.SplitConformal().fit(pred[KEPT], y[KEPT])
+    np.testing.assert_array_equal(ours.predict(pred), theirs.predict(pred))

@@ -17,12 +17,13 @@ from bayesnets.analysis.conformal.scores import (
     nested_intervals,
     nested_sets,
 )
+from bayesnets.errors import warn
 from bayesnets.io import files
 from bayesnets.options import check_choice, check_count, check_positive
 from bayesnets.predictive.labels import labels_to_json
 from bayesnets.predictive.predictive import Predictive
 from bayesnets.predictive.targets import targets_of
-from bayesnets.predictive.terms import counted
+from bayesnets.predictive.terms import counted, row_weight
 
 
 class Conformal:
@@ -100,8 +101,15 @@ class Conformal:
 
         Scores and targets are NaN where the model masks them.
         """
-        nested, targets = self._nested(pred), targets_of(pred, y).masked
-        return nested.scores(targets), targets, _layout(pred, nested)
+        nested, targets = self._nested(pred), targets_of(pred, y)
+        if "factors" in targets.terms:
+            is_masked = row_weight(targets.weight) == 0
+            if targets.terms["factors"][:, is_masked].any():
+                warn(
+                    "Some rows have a factor in place of a target, as censored ones do. They are "
+                    "left out, so the guarantee covers only rows whose target is observed."
+                )
+        return nested.scores(targets.masked), targets.masked, _layout(pred, nested)
 
     def _nested_as_fitted(self, pred: Predictive) -> NestedIntervals | NestedSets:
         """Like `_nested`, for predictions that must be of the kind it was calibrated on."""
