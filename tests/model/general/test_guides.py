@@ -112,7 +112,7 @@ def test_beta_and_gamma_guides_compile_and_find_conjugate_posteriors():
         (dist.Exponential(1.0), stats.expon()),
         (dist.Uniform(0.0, 1.0), stats.uniform()),
     ],
-    ids=str,
+    ids=lambda value: type(value).__name__,
 )
 def test_supplied_noise_alone_makes_a_guides_draws(ours, exact):
     supplied, before = noise(26 * 5000), torch.get_rng_state()
