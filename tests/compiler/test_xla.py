@@ -72,7 +72,8 @@ def test_chains_give_no_probability_to_an_index_out_of_range(leapfrogs):
     def chains(*starts):
         options = {"warmup": 100, "target_accept": 0.6, "dense_mass": False, "max_tree_depth": 3}
         starts = [torch.tensor([start]) for start in starts]
-        return CompiledChains(potential, starts, range(len(starts)), leapfrogs=leapfrogs, **options)
+        seeds, frames = range(len(starts)), [()] * len(starts)
+        return CompiledChains(potential, starts, seeds, frames, leapfrogs=leapfrogs, **options)
 
     draws = chains(0.99).sample(3000)["theta"][0, 100:]
     assert draws.abs().max() <= 1
