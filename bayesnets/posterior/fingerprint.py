@@ -97,7 +97,7 @@ def _probes(binding: Binding, with_y: bool) -> Probes:
         x = model.convert(x)
     else:
         model = binding.model_of(Call(None, None, *call_across(result.extent)))
-        x = y = model.batch().y
+        x = y = model.batch(None, None).y
     y = tree_map_only(Tensor, lambda t: model.placed({"": t})[""], y) if with_y else None
 
     def terms(nudge: Nudge) -> Iterator[tuple[str, Tensor]]:
