@@ -55,6 +55,13 @@ def seeded(make, *args, seed=0, **kwargs):
         return make(*args, **kwargs)
 
 
+def ripple(rows):
+    """A line with a ripple on it, which is four times as high as the noise of 0.1."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-2, 2, (rows, 1))
+    return x, x[:, 0] + 0.4 * np.sin(4 * x[:, 0]) + 0.1 * rng.normal(size=rows)
+
+
 def small_bnn(likelihood=None, outputs=1, seed=0, **options):
     net = seeded(bn.nn.MLP, 2, (8,), outputs, dropout=0.1, seed=seed)
     return bn.BNN(net, likelihood or bn.nn.Gaussian(), **options)

@@ -61,9 +61,10 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
     if not result.stats:
         findings += seen.check_members()
     if is_shuffled and len(rows.y) <= ROWS:
-        signal = seen.check_signal()
-        is_flat = any(finding.problem for finding in signal)
-        findings += signal + ([] if is_flat else seen.check_width())
+        for check in (seen.check_signal, seen.check_width, seen.check_score):
+            findings += (found := check())
+            if any(finding.problem for finding in found):  # the rest would only say it again
+                break
         findings += [] if result.method in _EXPLORE_THE_NOISE else seen.check_noise()
         findings += [] if result.method in _EXPLORE_THE_WEIGHTS else seen.check_confidence()
     return findings

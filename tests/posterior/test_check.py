@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import bayesnets as bn
-from tests.problems import Conjugate, fit, seeded, wavy
+from tests.problems import Conjugate, fit, ripple, seeded, wavy
 
 
 def warned(*args, **options):
@@ -127,15 +127,23 @@ def test_labels_that_were_learned_by_heart_are_loud_and_the_cure_beats_a_sampler
     new = rng.normal(size=(2000, 8))
     labels = new[:, 0] + rng.logistic(size=2000) > 0
     tuned, sampled = (
-        fit(bn.BNN(net, likelihood), x, y, method=method).predict(new).log_prob(labels).mean()
-        for method in ("ensemble", "mclmc")
+        fit(bn.BNN(net, likelihood), x, y, **options).predict(new).log_prob(labels).mean()
+        for options in ({"method": "ensemble"}, {"method": "mclmc", "tune": False})
     )
-    assert tuned > sampled  # which keeps the default prior, too wide for so few labels
+    assert tuned > sampled  # the default prior is too wide for so few labels
 
 
 def test_draws_that_are_needlessly_wide_are_loud():
     model = bn.BNN(seeded(bn.nn.MLP, 2, (16,), 1, dropout=0.3), bn.nn.Gaussian())
     assert "needlessly vague" in warned(model, *wavy(150, noise=0.02), method="dropout")[1]
+
+
+def test_a_fit_that_takes_detail_for_noise_is_loud():
+    x, y = ripple(200)
+    model = bn.BNN(seeded(bn.nn.MLP, 1, (16,), 1), bn.nn.Gaussian(), bn.nn.NormalPrior(0.3))
+    posterior, said = warned(model, x, y, method="laplace")
+    assert "nats a row less on the training rows" in said
+    assert posterior.predict(x).std.mean() > 0.2  # twice the true noise
 
 
 def test_a_flat_line_through_a_signal_is_loud():

@@ -175,8 +175,7 @@ class TrainingRows:
         """See whether draws differ more on their own rows than a simple model errs on others."""
         if not (self._has_rival and self._learns_noise) or self._result.draws.count < 2:
             return []
-        # Exact targets would make any spread look large.
-        errors = np.maximum(np.square(self._errors).mean(0), _SLIGHT**2 * self._y.var(0))
+        errors = self._rival_variance
         ratio = np.sqrt(self._at["loc"].var(0).mean(0) / np.where(errors, errors, math.inf)).max()
         trouble = (
             f"The predictions are needlessly vague: the draws differ {ratio:.1f} times as much as "
@@ -184,6 +183,24 @@ class TrainingRows:
             "method='laplace' or 'mclmc'."
         )
         return [Finding.at_most("spread over a simple model's error", ratio, 1.5, trouble)]
+
+    def check_score(self) -> list[Finding]:
+        """See whether the fit foretells its own rows worse than a simple model does unseen ones."""
+        if not (self._has_rival and self._learns_noise and self._rival_variance.all()):
+            return []
+        y = self._y.reshape(self._parameters["loc"].shape[1:])
+        by_draw = self._flat(self._family.log_prob(self._parameters, y))
+        own = np.logaddexp.reduce(by_draw, 0) - math.log(len(by_draw))
+        variance = self._rival_variance
+        rival = -(np.square(self._errors) / variance + np.log(2 * math.pi * variance)).sum(1) / 2
+        gains = ((own.sum(1) - rival) / len(variance)).clip(-10)
+        least = min(-0.2, -2.5 * gains.std() / math.sqrt(len(gains)))
+        trouble = (
+            f"The predictions are needlessly vague: they score {-gains.mean():.2f} nats a row "
+            "less on the training rows than a simple model does on rows that it has not seen. "
+            "Widen the network, lower any rate of dropout, or use method='mclmc'."
+        )
+        return [Finding.at_least("log score over a simple model's", gains.mean(), least, trouble)]
 
     @property
     def _may_memorise(self) -> bool:
@@ -263,6 +280,11 @@ class TrainingRows:
         units = 1 if self._family.class_axes else self._y.std(0).clip(1e-30)
         y = torch.from_numpy(self._y / units)
         return left_out_errors(x.reshape(len(x), -1).cpu().double(), y).numpy() * units
+
+    @property
+    def _rival_variance(self) -> np.ndarray:
+        """The simple model's squared error, with a floor: exact targets would shame any fit."""
+        return np.maximum(np.square(self._errors).mean(0), _SLIGHT**2 * self._y.var(0))
 
     @staticmethod
     def _flat(values: np.ndarray) -> np.ndarray:
