@@ -83,8 +83,10 @@ class Choice:
 
     def _for_a_network(self) -> Method:
         may_tune = self.may_tune and not self.has_validation
-        if may_tune and is_tunable_classifier(self._density, self.data, self.start):
-            return Ensemble()  # a few labels leave the prior in charge, and a sampler keeps it
+        if may_tune and is_tunable_classifier(
+            self.model.function, self._density, self.data, self.start
+        ):
+            return Ensemble()  # on few labels it predicts as well as a sampler, and sooner
         if chains := self._long_or_short_chains():
             return chains
         if not self.model.has_rows:

@@ -26,6 +26,7 @@ from bayesnets.infer.problem import Problem
 from bayesnets.infer.rescaling import Rescaling, rescaling_of
 from bayesnets.infer.start import Start
 from bayesnets.infer.stopping import Validation, held_out_pair
+from bayesnets.infer.tuning.prior import with_settled_prior
 from bayesnets.infer.verdict import examined, warn_of_problems
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.general.arguments import Call
@@ -88,8 +89,8 @@ def fit(
         Whether to standardise a ``BNN``'s inputs and targets for the fit. The posterior takes and
         gives your own units, as does a stated noise scale. A warm start keeps its posterior's.
     tune
-        Whether SVI, dropout, ensembles, Laplace and SWAG may settle the strength of a ``BNN``'s
-        default prior, and a learned noise, from the data: on a small table, by cross-validation.
+        Whether a ``BNN``'s default prior and a learned noise may be settled from a small table, by
+        cross-validation. A sampler does that only for a classifier's prior.
     init
         None trains from the module's weights; further members and chains start afresh.
         ``"trained"`` says that the module is trained already: Laplace and dropout keep its weights,
@@ -169,11 +170,11 @@ def fit(
         start, call = units.start, units.call(call)
         centred = with_centres(units.model, start, stated)
 
-        def rebind(also_at: Sequence[Point] = ()) -> BoundModel:
-            function = extended(centred, extension)
+        def bind(function: Callable, also_at: Sequence[Point] = ()) -> BoundModel:
+            function = extended(function, extension)
             return bind_checked(function, call, device, units.schema, constants, streamed, also_at)
 
-        bound = rebind()
+        bound = bind(centred)
         rows: tuple[Any, Any] = call.rows(bound.function) or (None, None)
         if not bound.has_rows:
             check_general(stated, sample_weight, validation)
@@ -183,7 +184,7 @@ def fit(
         method = stated or choice.method()
         if not stated and fine_tunes(start, method):
             centred = with_centres(units.model, start, method)
-            bound = rebind()
+            bound = bind(centred)
         check_model(bound, method, data)
         held_out = None if validation is None else Validation.of(read, validation, patience)
         last = LastLayer.if_useful(bound, method, start, data)
@@ -197,10 +198,11 @@ def fit(
         narrow = last.narrowed if last else None
         problem = Problem(centred, bound, data, runner, root, start, held_out, tune, narrow)
         with journal.guarding(partial(identity_of, problem, method, engine), bound.device):
-            result = _solve(problem, method)
+            problem = with_settled_prior(problem, method, bind)
+            bound, result = problem.model, _solve(problem, method)
             # The shortcuts were tried at points that were chosen blindly. These are what matter.
             if not bound.holds_at(draws := _some_draws(bound, result), *rows):
-                bound = rebind(also_at=draws)
+                bound = bind(problem.function, also_at=draws)
                 check_model(bound, method, data)
                 result = _solve(replace(problem, model=bound), method)
     info = result.info | problem.settled

@@ -60,6 +60,7 @@ class Method(ABC):
     needs_float64: ClassVar[bool] = False  # on the model's device
     needs_rows: ClassVar[bool] = False  # whether it serves only a model of independent rows
     takes_index: ClassVar[bool] = False  # whether it can train a model with an epistemic index
+    samples: ClassVar[bool] = False  # whether it runs Markov chains
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -86,6 +87,12 @@ class Method(ABC):
 def extension_of(method: Method | None, model: Callable) -> dict[str, Any] | None:
     """Return what a method adds to the model: a ``kind`` from ``nn.extensions``, and options."""
     return None
+
+
+@singledispatch
+def tunes(method: Method) -> bool:
+    """Tell whether its options let a method weigh the data against the default prior."""
+    return False
 
 
 def as_method(method: Method | str) -> Method:

@@ -1,6 +1,7 @@
 """Where a fit begins: afresh, at a trained network, or at an earlier posterior."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -25,11 +26,14 @@ class Start:
         The result to warm-start from.
     resumes_0_1
         Whether it resumes a checkpoint of version 0.1, and so keeps to that version's defaults.
+    anchor
+        Values, by site, around which fresh weights begin. An optimiser might never get there.
     """
 
     is_trained: bool = False
     previous: FitResult | None = None
     resumes_0_1: bool = False
+    anchor: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def is_warm(self) -> bool:
@@ -53,7 +57,8 @@ class Start:
         """
         seeds = [seed / number for number in range(count)]
         if self.is_fresh:
-            return [initial(density, seed, shuffled=n > 0) for n, seed in enumerate(seeds)]
+            fresh = [initial(density, seed, shuffled=n > 0) for n, seed in enumerate(seeds)]
+            return [self._anchored(density, theta) for theta in fresh]
         known = [initial(density, seeds[0])]
         if self.previous and rows:
             points = _last_points(self.previous, count)
@@ -61,6 +66,12 @@ class Start:
         return known + [
             jittered(density, known[n % len(known)], seeds[n]) for n in range(len(known), count)
         ]
+
+    def _anchored(self, layout: Layout, theta: Tensor) -> Tensor:
+        values = layout.split(theta)
+        for name in values.keys() & self.anchor.keys():
+            values[name] = values[name] - values[name].mean() + self.anchor[name]
+        return layout.flatten(values)
 
 
 def initial(layout: Layout, seed: Seed, shuffled: bool = False) -> Tensor:

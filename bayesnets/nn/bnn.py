@@ -13,7 +13,7 @@ from bayesnets.model.targets import TargetFormat, format_of
 from bayesnets.nn.calling import NetworkCall
 from bayesnets.nn.continual import EarlierPosterior
 from bayesnets.nn.likelihoods import Categorical
-from bayesnets.nn.priors import Centres, NormalPrior, Prior, Weight, is_centred_on_trained
+from bayesnets.nn.priors import SPREAD, Centres, NormalPrior, Prior, Weight, is_centred_on_trained
 from bayesnets.nn.selection import last_declared, matching, select_preferring
 from bayesnets.posterior.binding import centred, prior_from
 from bayesnets.posterior.draws import CENTRES, FitResult
@@ -109,6 +109,12 @@ def twin_of(model: BNN) -> BNN:
     return twin
 
 
+def centres_of(model: BNN) -> dict[str, Tensor]:
+    """Return what the priors of its weights have been centred on, by name."""
+    centres = getattr(model, CENTRES, Centres({}))
+    return {name: found for name in model.priors if (found := centres.of(name)) is not None}
+
+
 def sample_weights(model: BNN) -> dict[str, Tensor]:
     """Make a statement for each trainable weight, and return the values by name."""
     weights: dict[str, Any] = {}
@@ -129,7 +135,9 @@ def sample_weights(model: BNN) -> dict[str, Tensor]:
         elif prior is None:
             weights[name] = param(name, value)
         elif is_centred_on_trained(prior):  # a classifier's wider scale is for growing from zero
-            weight = Weight.of(name, value, layer)._replace(trained=centres and centres.of(name))
+            weight = Weight.of(name, value, layer)
+            if centres:
+                weight = weight._replace(trained=centres.of(name), spread=centres.of(SPREAD))
             weights[name] = cast(Prior, prior)(weight)
         else:
             weight = Weight.of(name, value, layer, gain)

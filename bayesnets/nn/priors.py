@@ -16,13 +16,15 @@ from torch.distributions import Distribution, constraints
 from bayesnets.model.replay import deterministic, sample
 from bayesnets.options import check_level, check_scales
 
+SPREAD = ".spread"  # among the centres, under a name that no weight can have
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 class Weight(NamedTuple):
     """A network's parameter, with the centre and the scale that suit its place.
 
-    ``trained`` is its value when the fit began, if that was noted.
+    ``trained`` is what a centred prior is centred on, if that was noted, and ``spread`` multiplies
+    its scale.
     """
 
     name: str
@@ -30,6 +32,7 @@ class Weight(NamedTuple):
     centre: float
     scale: float
     trained: Tensor | None = None
+    spread: Tensor | None = None
 
     @classmethod
     def of(cls, name: str, value: Tensor, layer: nn.Module, gain: float = 2.0) -> "Weight":
@@ -65,7 +68,7 @@ class Weight(NamedTuple):
 
 
 class Centres(nn.Module):
-    """Copies of trained weights. As buffers they are a fit's constants, and are saved with it."""
+    """What priors are centred on. As buffers they are a fit's constants, and are saved with it."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -119,7 +122,8 @@ class NormalPrior(Prior):
         value, scale = weight.value, self.scale or weight.scale
         if self.centre:
             centre = value.detach() if weight.trained is None else weight.trained
-            return weight.sample(dist.Normal(centre, weight.full(scale)))
+            spread = weight.full(1.0) if weight.spread is None else weight.spread
+            return weight.sample(dist.Normal(centre, scale * spread))
         return weight.sample(_normal(weight.centre, scale, value.shape, value.dtype, value.device))
 
 

@@ -230,7 +230,7 @@ class FitResult:
 
     @property
     def prior_centres(self) -> dict[str, Tensor]:
-        """The trained weights that priors were centred on, by site."""
+        """The weights that priors were centred on, by site, and any spread that they were given."""
         split = [(name.partition(f".{CENTRES}.")[2], v) for name, v in self.constants.items()]
         return {name.replace(":", "."): value for name, value in split if name}
 

@@ -28,6 +28,7 @@ import torch
 
 import bayesnets as bn
 from inference.posteriors import posteriordb, small_tables
+from inference.posteriors.small_tables import from_r
 from inference.study import Cells, estimate, parser, print_table
 
 # "map" claims no spread, and the others need a network's layers or a table's rows.
@@ -160,6 +161,8 @@ GROUPS = {
     "funnels": funnels,
     "tables for choosing": partial(cases_of, small_tables.for_choosing),
     "tables for reporting": partial(cases_of, small_tables.for_reporting),
+    "classes for choosing": partial(cases_of, partial(from_r, small_tables.CLASSES_FOR_CHOOSING)),
+    "classes for reporting": partial(cases_of, partial(from_r, small_tables.CLASSES_FOR_REPORTING)),
 }
 
 

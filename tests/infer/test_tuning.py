@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import bayesnets as bn
-from tests.problems import fit, method, seeded, wavy
+from tests.problems import fit, method, ripple, seeded, wavy
 
 TUNED = ["svi", "dropout", "ensemble", "laplace", "swag", "ivon", "epinet"]
 
@@ -55,6 +55,13 @@ def test_a_classifier_does_not_learn_its_noise(name):
     posterior = fit(bn.BNN(network(8, 1, name), bn.nn.Bernoulli()), x[:150], y[:150], method=name)
     peer = LogisticRegression().fit(x[:150], y[:150]).predict_proba(x[150:])
     assert -posterior.predict(x[150:]).log_prob(y[150:]).mean() < log_loss(y[150:], peer) + 0.07
+
+
+@pytest.mark.parametrize("name", ["laplace", "ensemble"])
+def test_the_final_fit_finds_the_detail_that_its_rehearsal_found(name):
+    x, y = ripple(1200)
+    pred = fit(bn.BNN(network(1, 1), bn.nn.Gaussian()), *ripple(200), method=name).predict(x)
+    assert pred.log_prob(y).mean() > -stats.norm(scale=0.1).entropy() - 0.3
 
 
 def test_langevin_chains_begin_at_a_mode_that_has_not_overfitted():
@@ -133,3 +140,112 @@ def test_several_targets_with_gaps_are_learned_under_any_likelihood(likelihood, 
     model, method = bn.BNN(network(1, outputs), likelihood), bn.infer.Ensemble(members=2, steps=500)
     pred = bn.fit(model, x, y, method=method, rescale=True, seed=0).predict(x)
     assert np.abs(pred.mean / mean - 1).mean() < 0.12
+
+
+def rare_events(seed, rows, columns=10):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows + 3000, columns))
+    truth = stats.logistic.cdf(0.9 * x[:, 0] - 0.5 * x[:, 1] - 2.2)
+    return x[:rows], (rng.random(rows) < truth[:rows]).astype(int), x[rows:], truth[rows:]
+
+
+def expected_loss(probs, truth):
+    return -np.mean(truth * np.log(probs[:, 1]) + (1 - truth) * np.log(probs[:, 0]))
+
+
+@pytest.mark.parametrize("name", ["mclmc", "sghmc", "svi", "laplace", "hypermodel"])
+def test_rare_events_are_predicted_as_well_as_by_logistic_regression(name):
+    x, y, new, truth = rare_events(0, 200)
+    chosen = method(name, chains=4, warmup=600, draws=30, thin=10) if name == "mclmc" else name
+    pred = fit(bn.BNN(network(10, 2), bn.nn.Categorical()), x, y, method=chosen).predict(new)
+    peer = LogisticRegression().fit(x, y).predict_proba(new)
+    assert expected_loss(pred.probs, truth) < 1.1 * expected_loss(peer, truth)
+    if name != "hypermodel":  # whose prior function drowns a signal as weak as this
+        assert stats.spearmanr(pred.probs[:, 1], truth).statistic > 0.6
+
+
+def test_an_anchored_prior_still_learns_an_interaction():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(1200, 3))
+    truth = stats.logistic.cdf(4 * x[:, 0] * x[:, 1])
+    y = (rng.random(200) < truth[:200]).astype(int)
+    pred = fit(bn.BNN(network(3, 2), bn.nn.Categorical()), x[:200], y).predict(x[200:])
+    assert expected_loss(pred.probs, truth[200:]) < 0.5  # no linear model is under 0.69
+
+
+class WideAndDeep(torch.nn.Module):
+    """Declares its head first, and has a second path from the inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.wide = torch.nn.Linear(12, 3), torch.nn.Linear(4, 3, bias=False)
+        self.body = torch.nn.Sequential(
+            torch.nn.Linear(4, 12), torch.nn.LayerNorm(12), torch.nn.ReLU()
+        )
+
+    def forward(self, x):
+        return self.head(self.body(x)) + self.wide(x)
+
+
+def test_the_anchor_gives_every_row_the_shares_of_the_classes():
+    rng = np.random.default_rng(2)
+    x, y = rng.normal(size=(200, 4)), rng.choice(3, 200, p=[0.7, 0.2, 0.1])
+    net = seeded(WideAndDeep)
+    posterior = fit(bn.BNN(net, bn.nn.Categorical()), x, y, method=method("laplace", steps=500))
+    anchor = posterior.binding.result.prior_centres
+    assert {n for n, value in anchor.items() if not value.any()} == {"wide.weight", "body.0.weight"}
+    probs = torch.func.functional_call(net, anchor, 3 * torch.randn(5, 4)).softmax(1)
+    np.testing.assert_allclose(probs, np.tile(np.bincount(y) / 200, (5, 1)), atol=0.02)
+
+
+@pytest.mark.parametrize("kind", ["frozen", "normalised"])
+def test_a_network_that_cannot_be_anchored_is_tuned_around_zero(kind):
+    x, y, new, truth = rare_events(1, 200, 3)
+    net = network(3, 2)
+    if kind == "frozen":
+        net.hidden[0].requires_grad_(False)
+    else:  # zero weights have no direction
+        torch.nn.utils.parametrizations.weight_norm(net.hidden[0])
+    posterior = fit(bn.BNN(net, bn.nn.Categorical()), x, y, method="ensemble")
+    assert not posterior.binding.result.prior_centres
+    peer = LogisticRegression().fit(x, y).predict_proba(new)
+    assert expected_loss(posterior.predict(new).probs, truth) < 1.15 * expected_loss(peer, truth)
+
+
+SHORT_CHAINS = method("mclmc", chains=2, warmup=200, draws=20, thin=5)
+
+
+def test_a_sampler_keeps_its_settled_prior_in_a_file(tmp_path):
+    x, y, new, _ = rare_events(3, 100, 3)
+    model = bn.BNN(seeded(bn.nn.MLP, 3, (16,), 1), bn.nn.Bernoulli())
+    posterior = fit(model, x, y, method=SHORT_CHAINS)
+    posterior.save(tmp_path / "fit.nc")
+    loaded = bn.Posterior.load(tmp_path / "fit.nc", model)
+    np.testing.assert_array_equal(loaded.predict(new).probs, posterior.predict(new).probs)
+    rows = torch.tensor(x, dtype=torch.float32)
+    trace = pyro.poutine.trace(loaded.binding.fitted_function()).get_trace(rows)
+    prior = trace.nodes["hidden.0.weight"]["fn"]
+    spread = posterior.info["prior_spread"]
+    np.testing.assert_allclose(prior.stddev, spread * np.sqrt(2 / 3), rtol=1e-5)
+
+
+def test_a_warm_start_keeps_the_anchor_but_not_a_spread_that_suited_fewer_rows():
+    rng = np.random.default_rng(4)
+    x = rng.normal(size=(3000, 3))
+    truth = stats.logistic.cdf(3 * x[:, 0])
+    y = rng.random(3000) < truth
+    model = bn.BNN(seeded(bn.nn.MLP, 3, (16,), 1), bn.nn.Bernoulli())
+    first = fit(model, x[:40], rng.random(40) < 0.5, method=SHORT_CHAINS)
+    later = fit(model, x, y, method=method("laplace", steps=1000), init=first)
+    before, after = (each.binding.result.prior_centres for each in (first, later))
+    assert torch.equal(before["output.weight"], after["output.weight"])
+    assert np.abs(later.predict(x).probs[:, 1] - truth).mean() < 0.02
+
+
+@pytest.mark.parametrize(("prior", "tune"), [(bn.nn.NormalPrior(), True), (None, False)])
+@pytest.mark.parametrize("chosen", [SHORT_CHAINS, method("map", steps=500)], ids=["mclmc", "map"])
+def test_a_classifier_keeps_a_prior_that_was_asked_for(chosen, prior, tune):
+    model = bn.BNN(seeded(bn.nn.MLP, 3, (16,), 1), bn.nn.Bernoulli(), prior)
+    posterior = fit(model, *rare_events(3, 100, 3)[:2], method=chosen, tune=tune)
+    assert not posterior.binding.result.prior_centres
+    assert "prior_spread" not in posterior.info

@@ -15,7 +15,7 @@ from torch.special import log_ndtr, ndtri
 
 from bayesnets.errors import warn
 from bayesnets.infer import batch_norm, collect
-from bayesnets.infer.method import Method
+from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.optimiser import Objective, Training
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning import Tuning
@@ -130,6 +130,11 @@ class Dropout(Method):
                 "Add nn.Dropout layers, or use bn.nn.MLP(..., dropout=0.1)."
             )
         return masks
+
+
+@tunes.register
+def _(method: Dropout) -> bool:
+    return True
 
 
 @torch.no_grad()

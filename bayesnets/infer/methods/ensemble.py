@@ -11,7 +11,7 @@ from torch.special import log_ndtr
 
 from bayesnets.infer import collect
 from bayesnets.infer.approximation import check_members
-from bayesnets.infer.method import Method, extension_of
+from bayesnets.infer.method import Method, extension_of, tunes
 from bayesnets.infer.optimiser import Loss, Objective, Training, fit_likelihood
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
@@ -98,8 +98,7 @@ class Ensemble(Method):
             members=_resample_counts(problem, self.members) if self.bootstrap else None,
             held_out=Objective.mode(problem.density).loss,
         )
-        is_open = self.loss == "nll" and not self.prior_scale
-        tuning = (Tuning.of if is_open else Tuning)(problem, objective, Training.of(self))
+        tuning = (Tuning.of if tunes(self) else Tuning)(problem, objective, Training.of(self))
         shares = _shares(problem, self.members) if tuning.score and not self.bootstrap else None
         thetas, history = tuning.minimise(problem.starts(self.members), shares)
         check_members(problem, thetas, history)
@@ -136,6 +135,11 @@ class Ensemble(Method):
             return total - density.log_prior(theta, replay, jacobian=False)
 
         return loss
+
+
+@tunes.register
+def _(method: Ensemble) -> bool:
+    return method.loss == "nll" and not method.prior_scale and method.networks is None
 
 
 @extension_of.register

@@ -30,6 +30,7 @@ _WARMUP_TO_REWHITEN = 200  # each half tunes a step size afresh
 
 @dataclass(frozen=True, kw_only=True)
 class _Hamiltonian(Method):
+    samples = True
     draws: int = 250
     warmup: int = 300
     chains: int = 4

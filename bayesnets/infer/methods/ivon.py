@@ -15,7 +15,7 @@ from torch import Tensor
 from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.infer import collect, online_newton
 from bayesnets.infer.approximation import check_approximation
-from bayesnets.infer.method import Method
+from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.methods.svi.guides import MeanField
 from bayesnets.infer.methods.svi.method import INIT_SCALE, negative_elbo
 from bayesnets.infer.optimiser import AdamState, Loss, Objective, Training, default_lr, minimise
@@ -141,3 +141,8 @@ class IVON(Method):
             return AdamState(theta, momentum, power, state.member), {"loss": value, "lr": lr}
 
         return step
+
+
+@tunes.register
+def _(method: IVON) -> bool:
+    return True

@@ -98,6 +98,7 @@ class MCLMC(Method):
     """
 
     name = "mclmc"
+    samples = True
     steps: int | None = None
     warmup: int = 2000
     draws: int = 100

@@ -56,6 +56,7 @@ class LangevinState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class _Langevin(Method):
+    samples = True
     lr: float = 0.1
     batch_size: int | None = None
     steps: int | None = None

@@ -15,7 +15,7 @@ from torch.special import log_ndtr
 from bayesnets.infer import collect
 from bayesnets.infer.approximation import check_approximation
 from bayesnets.infer.iterates import Moments, with_iterate
-from bayesnets.infer.method import Method
+from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.optimiser import (
     AdamState,
     Objective,
@@ -131,3 +131,8 @@ class SWAG(Method):
 
     def _add_iterate(self, moments: Moments | None, state: AdamState) -> Moments:
         return with_iterate(moments, state.theta, self.rank)
+
+
+@tunes.register
+def _(method: SWAG) -> bool:
+    return True

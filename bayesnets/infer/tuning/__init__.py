@@ -2,6 +2,7 @@
 
 ``scope.py`` says which fits are tuned, and ``scores.py`` how their rows count. ``rehearsal.py``
 cross-validates a method's own training along a ``path.py``, and ``Tuning`` then trains for good.
+For classes, ``prior.py`` first centres the prior on an ``anchor.py``, and settles a sampler's.
 """
 
 from bayesnets.infer.tuning.final import Tuning

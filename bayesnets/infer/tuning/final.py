@@ -51,7 +51,8 @@ class Tuning:
         if not (score := first_score(problem, training)):
             return cls(problem, objective, training)
         # Fresh weights, since those of a warm start have seen the held-out rows.
-        fresh = Start().vectors(problem.density, None, problem.seed / "rehearsal", FOLDS)
+        start = Start(anchor=problem.start.anchor)
+        fresh = start.vectors(problem.density, None, problem.seed / "rehearsal", FOLDS)
         starts = list(map(begin, fresh))
         pace = Pace.of(problem, objective.density, starts[0], training)
         weight, averages = rehearse(problem, objective, score, pace, starts, lag)
@@ -65,7 +66,10 @@ class Tuning:
             return minimise(problem, objective, starts, training)
         pace = Pace.of(problem, objective.density, starts[0], training)
         pace = pace if training.steps else pace._replace(steps=round(_LENGTH * pace.steps))
-        path = Path.of(problem, end=self.weight, fall=30, first=0, last=0.3, decay=1)
+        # It begins nearly as high as the rehearsal did, or it may miss a detail that the folds
+        # found, and still claim their small noise.
+        fall = min(max(30, self.score.weights[0] / self.weight), 300)
+        path = Path.of(problem, end=self.weight, fall=fall, first=0, last=0.5, decay=1)
         shares = torch.ones(len(starts), len(problem.data)) if shares is None else shares
         step = step_along(path, problem, objective, self.score, pace)
         states = states_at(starts, objective, self.score, shares)

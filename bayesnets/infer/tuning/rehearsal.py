@@ -19,8 +19,6 @@ from bayesnets.runtime.loop import Callback
 FOLDS, _LOOKS = 4, 20
 _IDLE_LOOKS = 4  # spent at the first weight, in learning what there is to learn
 _LENGTH = 0.35  # of each fold's run, as a share of an untuned fit's
-# Nats a look. An early look gains from stopping early, which the final fit will not do.
-_LEAN = 0.012
 
 
 def rehearse(
@@ -54,7 +52,7 @@ def rehearse(
     sums = torch.stack([torch.stack(memory) for memory in outcome.memories], 1).cpu().double()
     windows = sums[:, :, : len(folds)].diff(dim=0)[_IDLE_LOOKS - 2 :]
     averages = [_averages(window, folds, score.counts.cpu().double()) for window in windows]
-    lean = _LEAN * scarcity(len(folds))
+    lean = score.lean * scarcity(len(folds))
     errors = [score.error(each) - lean * look for look, each in enumerate(averages)]
     best = errors.index(min(errors))
     return float(least * path.excess((_IDLE_LOOKS + best - lag) / _LOOKS)), averages[best]

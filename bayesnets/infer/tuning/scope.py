@@ -7,7 +7,13 @@ import torch
 from bayesnets.infer.optimiser import LONG_RUN, Training
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
-from bayesnets.infer.tuning.scores import MeanAndNoise, Score, Tempered, TemperedDiscrete
+from bayesnets.infer.tuning.scores import (
+    Anchored,
+    MeanAndNoise,
+    Score,
+    Tempered,
+    TemperedDiscrete,
+)
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import parts
 from bayesnets.nn import likelihoods
@@ -28,8 +34,7 @@ def first_score(problem: Problem, training: Training) -> Score | None:
     """Return the score to rehearse with, or None if the fit is not to be tuned."""
     likelihood = _likelihood(problem.function)
     is_known = type(likelihood) in (*_CONTINUOUS, *_DISCRETE)
-    is_long = training.steps is None or training.steps >= LONG_RUN
-    if not (is_known and is_long and problem.may_tune) or problem.validation:
+    if not (is_known and is_long(training.steps) and problem.may_tune) or problem.validation:
         return None
     if not _is_open(problem.function, problem.density, problem.data, problem.start):
         return None
@@ -37,6 +42,8 @@ def first_score(problem: Problem, training: Training) -> Score | None:
     observation = problem.density.replay(problem.starts(1)[0], rows).observation
     counts = observation.weighted(rows.weight.new_ones(observation.distribution.batch_shape))
     counts = counts * rows.weight.view(-1, *[1] * (counts.ndim - 1))
+    if problem.start.anchor:
+        return Anchored(counts)
     if type(likelihood) in _DISCRETE:
         return TemperedDiscrete(counts)
     if getattr(likelihood, "scale", None):
@@ -44,9 +51,13 @@ def first_score(problem: Problem, training: Training) -> Score | None:
     return MeanAndNoise.of(observation, counts)
 
 
-def is_tunable_classifier(density: Density, data: Data, start: Start) -> bool:
+def is_long(steps: int | None) -> bool:
+    """Tell whether a run has the time to follow a path."""
+    return steps is None or steps >= LONG_RUN
+
+
+def is_tunable_classifier(function: Callable, density: Density, data: Data, start: Start) -> bool:
     """Tell whether the model predicts classes, and a method left at its defaults would tune it."""
-    function = density.model.function
     return type(_likelihood(function)) in _CLASSES and _is_open(function, density, data, start)
 
 

@@ -41,11 +41,15 @@ class Score(ABC):
     ----------
     weights
         The largest and the least weight of the data against the prior that are tried.
+    lean
+        Nats by which each look is preferred to the one before it. An early look gains from
+        stopping early, which the final fit will not do.
     counts
         How much each target counts, shape ``(rows, ...)``.
     """
 
     weights: ClassVar[tuple[float, float]]
+    lean: ClassVar[float] = 0.012
     counts: Tensor
 
     @abstractmethod
@@ -93,6 +97,12 @@ class TemperedDiscrete(Tempered):
         """Return the averaged prediction's log-loss, on a log scale below one nat."""
         loss = float(averages.mean(-averages.held_out.clamp(1e-6, 1 - 1e-6).log()).mean())
         return math.log(loss) if loss < 1 else loss - 1
+
+
+class Anchored(TemperedDiscrete):
+    """For classes under an anchored prior, which never switches the network off."""
+
+    weights, lean = (125, 0.0125), 0.004
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Normal, OneHotCategorical
 
 from bayesnets.infer import batch_norm, collect
-from bayesnets.infer.method import Method
+from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.methods.epistemic.perturbation import Perturbation
 from bayesnets.infer.optimiser import Objective, Trained, Training
 from bayesnets.infer.problem import Problem
@@ -141,14 +141,9 @@ class IndexedMethod(Method):
         learning.density = density
         objective = Objective(density, loss, self.indices * size, held_out=held_out_loss)
         tuning = Tuning(learning, objective, Training.of(self))
-        if self._prior_is_open and not problem.start.is_trained:
+        if tunes(self) and not problem.start.is_trained:
             tuning = Tuning.of(learning, objective, tuning.training, begin)
         return tuning.minimise([start]), {"salt": perturbation.salt}
-
-    @property
-    def _prior_is_open(self) -> bool:
-        """Whether the user left the scales of the method's own priors alone."""
-        return False
 
     def _perturbation(self, problem: Problem) -> Perturbation:
         like, n = problem.density.prior_mean, len(problem.data)

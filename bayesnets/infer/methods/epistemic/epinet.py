@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
-from bayesnets.infer.method import extension_of
+from bayesnets.infer.method import extension_of, tunes
 from bayesnets.infer.methods.epistemic.enn import IndexedMethod, start_of_extension
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
@@ -86,9 +86,10 @@ class Epinet(IndexedMethod):
         )
         return replace(result, info={"frozen_base": problem.start.is_trained})
 
-    @property
-    def _prior_is_open(self) -> bool:
-        return self.weight_scale is None
+
+@tunes.register
+def _(method: Epinet) -> bool:
+    return method.weight_scale is None
 
 
 @extension_of.register

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bayesnets.infer import collect
-from bayesnets.infer.method import extension_of
+from bayesnets.infer.method import extension_of, tunes
 from bayesnets.infer.methods.epistemic.enn import IndexedMethod, start_of_extension
 from bayesnets.infer.methods.epistemic.perturbation import has_location, shift_of
 from bayesnets.infer.problem import Problem
@@ -19,8 +19,10 @@ from bayesnets.model.replay import Replay
 from bayesnets.model.sites import Layout, Role, core_of, is_unconstrained
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.hypermodel import SLOPES
-from bayesnets.options import check_count, check_positive
+from bayesnets.options import check_count, check_positive, check_scales
 from bayesnets.posterior.draws import FactoredNormal, FitResult
+
+_SLOPE_SCALE = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,8 @@ class Hypermodel(IndexedMethod):
         What a ``BNN``'s prior function is multiplied by. On standardised inputs its own
         standard deviation is 1 to 2.
     weight_scale
-        The standard deviation of the Normal prior on a ``BNN``'s slopes, ``A``.
+        The standard deviation of the Normal prior on a ``BNN``'s slopes, ``A``. None takes 0.3,
+        and lets a small classification table settle the strength of all the priors.
     indices, bootstrap
         See ``ENN``. A hand-written model has its data perturbed by default, also for classes.
     steps, batch_size, lr, draws
@@ -57,13 +60,13 @@ class Hypermodel(IndexedMethod):
     name = "hypermodel"
     index_size: int = 8
     prior_scale: float = 1.0
-    weight_scale: float = 0.3
+    weight_scale: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count(self.index_size, "index_size")
         check_positive(self.prior_scale, "prior_scale", or_zero=True)
-        check_positive(self.weight_scale, "weight_scale")
+        check_scales(weight_scale=self.weight_scale)
 
     def __call__(self, problem: Problem) -> FitResult:
         """Run the method."""
@@ -71,13 +74,15 @@ class Hypermodel(IndexedMethod):
             return self._fit_hand_written(problem)
         if not any(name.startswith(SLOPES) for name in problem.model.sites):
             raise ValueError("A hypermodel varies the weights that have a prior, and none has.")
+        # Only classifiers are tuned. In a regression, the prior function unsettles the rehearsal.
+        problem = replace(problem, may_tune=bool(problem.start.anchor))
         return self._fit_as_it_stands(problem, *start_of_extension(problem, {}))
 
     def _fit_hand_written(self, problem: Problem) -> FitResult:
         """Randomised MAP: exact for a linear Gaussian model, as the index grows."""
-        if (self.prior_scale, self.weight_scale) != (
+        if (self.prior_scale, self.weight_scale or _SLOPE_SCALE) != (
             Hypermodel.prior_scale,
-            Hypermodel.weight_scale,
+            _SLOPE_SCALE,
         ):
             raise ValueError(
                 "prior_scale and weight_scale need a bn.BNN. Change this model's own priors."
@@ -115,12 +120,18 @@ class Hypermodel(IndexedMethod):
         )
 
 
+@tunes.register
+def _(method: Hypermodel) -> bool:
+    return method.weight_scale is None
+
+
 @extension_of.register
 def _(method: Hypermodel, model: Callable) -> dict[str, Any] | None:
     if not isinstance(model, BNN):
         return None
     options = {"index_size": int(method.index_size), "prior_scale": float(method.prior_scale)}
-    return {"kind": "hypermodel", "weight_scale": float(method.weight_scale), **options}
+    options["weight_scale"] = float(method.weight_scale or _SLOPE_SCALE)
+    return {"kind": "hypermodel", **options}
 
 
 def _moving_sites(problem: Problem, theta: Tensor) -> Layout:

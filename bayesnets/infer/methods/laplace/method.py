@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.approximation import check_approximation
-from bayesnets.infer.method import Method
+from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.methods.laplace.anatomy import Anatomy
 from bayesnets.infer.methods.laplace.curvature import Curvature, Sweep
 from bayesnets.infer.methods.laplace.dense import MOST_LATENTS, check_gaussian, dense_laplace
@@ -204,7 +204,10 @@ class Laplace(Method):
         if self.tune is None:
             stated = getattr(problem.function, "priors", {})
             weights = density.names(lambda site: site.is_weight)
-            return bool(weights) and all(stated.get(name) == NormalPrior() for name in weights)
+            # The default may have been given an anchor. Around trained weights it stays as it is.
+            default = () if problem.start.is_trained else getattr(problem.function, "unstated", ())
+            is_usual = [name in default or stated.get(name) == NormalPrior() for name in weights]
+            return bool(weights) and all(is_usual)
         if self.tune and (not (tuned := _weights(density)) or set(tuned) - density.gaussian):
             raise ValueError(
                 "tune=True rescales fixed Normal priors, which these sites lack: "
@@ -235,7 +238,7 @@ class Laplace(Method):
 
     def _tuning(self, problem: Problem) -> Tuning:
         objective, training = Objective.mode(problem.density, jacobian=True), Training.of(self)
-        if self.tune is None:
+        if tunes(self):
             return Tuning.of(problem, objective, training, covered=0.75)
         return Tuning(problem, objective, training)
 
@@ -248,6 +251,11 @@ class Laplace(Method):
                 return fitted
             start = fitted.thetas[0]
         return tuning.minimise([start])
+
+
+@tunes.register
+def _(method: Laplace) -> bool:
+    return method.tune is None
 
 
 def _anatomy(problem: Problem, start: Tensor, uncertain: Collection[str]) -> Anatomy:

@@ -20,7 +20,7 @@ from torch.distributions import Distribution, Laplace, LogNormal, Normal, kl_div
 
 from bayesnets.infer import collect
 from bayesnets.infer.approximation import check_approximation
-from bayesnets.infer.method import Method
+from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.methods.svi.guides import GUIDES, GaussianGuide, MeanField, WhitenedFullRank
 from bayesnets.infer.methods.svi.pyro_guide import fit_pyro_guide
 from bayesnets.infer.optimiser import Loss, Objective, Training, minimise
@@ -165,6 +165,11 @@ class SVI(Method):
         latent = problem.density.holding_points(theta)
         check_approximation(problem, latent, gaussian, history)
         return collect.from_gaussians(problem, latent, [gaussian], self.draws, history, state=state)
+
+
+@tunes.register
+def _(method: SVI) -> bool:
+    return not callable(method.guide)
 
 
 def negative_elbo(density: Density, guide: GaussianGuide, particles: int) -> Loss:

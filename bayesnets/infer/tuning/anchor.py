@@ -1,0 +1,82 @@
+"""Where a small classifier's prior is centred, so that a strong prior leaves logistic regression.
+
+Around zero, each layer's pull depends on the others being alive. A prior there either lets the
+network overfit or switches it off, with little between. Around weights that ignore the inputs but
+pass on any change, the first layer acts linearly, and the prior is a ridge on its slopes.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesnets.compiler.derivatives import value_and_grad
+from bayesnets.infer.problem import Problem
+from bayesnets.infer.start import initial
+from bayesnets.model.density import Density
+from bayesnets.model.inputs import Batch, parts
+from bayesnets.nn.bnn import BNN
+from bayesnets.nn.priors import Weight
+
+
+def anchor_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
+    """Return random weights with which the network gives every row the classes' shares.
+
+    There are none if it cannot ignore its inputs, or if some weights are not ours to choose: those
+    that are frozen may hold features, which random neighbours would spoil.
+    """
+    density, rows = problem.density, problem.data.everything()
+    is_ours = model.priors.keys() <= model.unstated & density.sites.keys()
+    if not (is_ours and problem.model.structure.is_repeatable):
+        return {}
+    drawn = {name: _draw(model, name, problem) for name in model.priors}
+    matrices = [name for name, value in reversed(drawn.items()) if value.ndim > 1]
+    values = density.split(initial(density, problem.seed / "anchor")) | drawn
+    values |= {name: torch.zeros_like(drawn[name]) for name in matrices}
+    if not _ignores_inputs(density, values, problem.some_rows):
+        return {}
+    # Only those that must be zero stay so. Layers that seem to read the inputs are tried last.
+    widths = {part.shape[-1] for part in parts(rows.x)}
+    for name in sorted(matrices, key=lambda name: drawn[name].shape[1] in widths):
+        if _ignores_inputs(density, values | {name: drawn[name]}, problem.some_rows):
+            values[name] = drawn[name]
+    held = (density.sites.keys() - drawn.keys()).union(matrices)
+    biases = density.holding(held, density.flatten(values))
+    values |= biases.split(_fitted(biases, biases.flatten(values), rows))
+    return {name: values[name] for name in drawn}
+
+
+def _draw(model: BNN, name: str, problem: Problem) -> Tensor:
+    """Draw a weight at the size that keeps a signal alive. A normalisation's gain stays at 1."""
+    value = problem.density.sites[name].start
+    weight = Weight.of(name, value, model.net.get_submodule(name.rpartition(".")[0]))
+    noise = (problem.seed / "anchor" / name).normal(value.numel(), like=value).view_as(value)
+    return torch.full_like(value, weight.centre) if weight.centre else weight.scale * noise
+
+
+@torch.no_grad()
+def _ignores_inputs(density: Density, values: Mapping[str, Tensor], rows: Batch) -> bool:
+    logits = density.replay(density.flatten(values), rows).observation.distribution.logits
+    return torch.allclose(logits, logits[:1], atol=1e-2)
+
+
+@torch.enable_grad()
+def _fitted(density: Density, start: Tensor, rows: Batch) -> Tensor:
+    """Return the likeliest vector near the start, which is finite even if a class has no rows."""
+    from scipy.optimize import minimize  # slow to import, and most fits do not need it
+
+    def loss(theta: Tensor) -> Tensor:
+        misfit = -density.log_likelihood(density.replay(theta, rows), rows)
+        return misfit + (theta - start).square().sum() / 2
+
+    def with_slope(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, slope = value_and_grad(loss, start.new_tensor(point))
+        return float(value), slope.cpu().double().numpy()
+
+    if not len(start):
+        return start
+    found = minimize(
+        with_slope, start.cpu().double().numpy(), jac=True, method="L-BFGS-B", tol=1e-4
+    )
+    return start.new_tensor(found.x)

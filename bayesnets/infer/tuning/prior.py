@@ -1,0 +1,56 @@
+"""Give a small classifier the prior that suits it, before its method runs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from bayesnets.infer.method import Method, tunes
+from bayesnets.infer.optimiser import Objective, Training
+from bayesnets.infer.problem import Problem
+from bayesnets.infer.tuning.anchor import anchor_of
+from bayesnets.infer.tuning.final import Tuning
+from bayesnets.infer.tuning.scope import is_long, is_tunable_classifier
+from bayesnets.model.bound import BoundModel
+from bayesnets.nn.bnn import BNN, centres_of
+from bayesnets.nn.priors import SPREAD
+from bayesnets.posterior.binding import centred
+
+# A factor on the scales of the prior that the data are weighed against. It is near what most tables
+# settle on, since a guide that gives the data little weight becomes as wide as that prior.
+_SPREAD = 0.4
+
+
+def with_settled_prior(
+    problem: Problem, method: Method, bind: Callable[[Callable], BoundModel]
+) -> Problem:
+    """Return the problem with its default prior anchored, if the method is going to tune that.
+
+    An optimiser goes on to weigh the data against this prior. A sampler must keep the likelihood
+    whole, so here its prior takes the spread that amounts to the same for a mode.
+    """
+    model = problem.function
+    is_open = method.samples or (tunes(method) and is_long(getattr(method, "steps", None)))
+    if not (is_open and problem.may_tune and isinstance(model, BNN)) or problem.validation:
+        return problem
+    if not is_tunable_classifier(model, problem.density, problem.data, problem.start):
+        return problem
+
+    if previous := problem.start.previous:  # its centres are trained weights if they had no spread
+        anchor = centres_of(model) if SPREAD in previous.prior_centres else {}
+    else:
+        anchor = anchor_of(model, problem)
+    if not anchor:
+        return problem
+
+    def under(spread: float) -> Problem:
+        function = centred(model, anchor | {SPREAD: problem.rows.new_tensor(spread)})
+        start = replace(problem.start, anchor=anchor)
+        return replace(problem, function=function, model=bind(function), start=start)
+
+    anchored = under(_SPREAD)
+    if not method.samples:
+        return anchored
+    objective, training = Objective.mode(anchored.density), Training(method.name)
+    weight = Tuning.of(replace(anchored, settled={}), objective, training).weight
+    problem.settled["prior_spread"] = spread = _SPREAD * math.sqrt(weight)
+    return replace(under(spread), may_tune=False)
