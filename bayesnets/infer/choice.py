@@ -86,7 +86,7 @@ class Choice:
         if may_tune and is_tunable_classifier(
             self.model.function, self._density, self.data, self.start
         ):
-            return Ensemble()  # on few labels it predicts as well as a sampler, and sooner
+            return Ensemble()  # on few labels it is mostly as good as a sampler, and quicker
         if chains := self._long_or_short_chains():
             return chains
         if not self.model.has_rows:
