@@ -214,6 +214,14 @@ def test_a_network_that_cannot_be_anchored_is_tuned_around_zero(kind):
 SHORT_CHAINS = method("mclmc", chains=2, warmup=200, draws=20, thin=5)
 
 
+def test_thirty_labels_do_not_pin_a_sampler_to_a_constant():
+    x = np.random.default_rng(0).normal(size=(1030, 10))
+    y = x[:, 0] + x[:, 1] * x[:, 2] > 0
+    model = bn.BNN(seeded(bn.nn.MLP, 10, (32,), 1), bn.nn.Bernoulli())
+    pred = fit(model, x[:30], y[:30], method=method("mclmc", chains=2)).predict(x[30:])
+    assert -pred.log_prob(y[30:]).mean() < 0.55  # a constant has 0.69
+
+
 def test_a_sampler_keeps_its_settled_prior_in_a_file(tmp_path):
     x, y, new, _ = rare_events(3, 100, 3)
     model = bn.BNN(seeded(bn.nn.MLP, 3, (16,), 1), bn.nn.Bernoulli())
@@ -234,7 +242,7 @@ def test_a_warm_start_keeps_the_anchor_but_not_a_spread_that_suited_fewer_rows()
     truth = stats.logistic.cdf(3 * x[:, 0])
     y = rng.random(3000) < truth
     model = bn.BNN(seeded(bn.nn.MLP, 3, (16,), 1), bn.nn.Bernoulli())
-    first = fit(model, x[:40], rng.random(40) < 0.5, method=SHORT_CHAINS)
+    first = fit(model, x[:80], rng.random(80) < 0.5, method=SHORT_CHAINS)
     later = fit(model, x, y, method=method("laplace", steps=1000), init=first)
     before, after = (each.binding.result.prior_centres for each in (first, later))
     assert torch.equal(before["output.weight"], after["output.weight"])

@@ -18,6 +18,7 @@ from bayesnets.posterior.binding import centred
 # A factor on the scales of the prior that the data are weighed against. It is near what most tables
 # settle on, since a guide that gives the data little weight becomes as wide as that prior.
 _SPREAD = 0.4
+_FEWEST_ROWS = 60  # with fewer, the folds may miss a clear signal and pin the network to its anchor
 
 
 def with_settled_prior(
@@ -33,6 +34,8 @@ def with_settled_prior(
     if not (is_open and problem.may_tune and isinstance(model, BNN)) or problem.validation:
         return problem
     if not is_tunable_classifier(model, problem.density, problem.data, problem.start):
+        return problem
+    if len(problem.data) < _FEWEST_ROWS:
         return problem
 
     if previous := problem.start.previous:  # its centres are trained weights if they had no spread
