@@ -154,11 +154,10 @@ def fit(
 
     journal = Checkpoint(checkpoint, checkpoint_interval, seed)
     root, extension = Seed.of(journal.seed), extension_of(stated, model)
-    start, schema, constants = Start(is_trained=init == "trained"), None, None
-    if isinstance(init, Posterior):  # its weights were fitted on top of its constants
+    start, schema = Start(is_trained=init == "trained"), None
+    if isinstance(init, Posterior):
         start, schema = Start(previous=init.binding.result), init.binding.schema
-        constants = init.binding.result.constants
-    start = replace(start, resumes_0_1=journal.predates_probes)
+    start, constants = replace(start, resumes_0_1=journal.predates_probes), start.constants
 
     loads = streamed or (validation is not None and isinstance(validation[0], DataLoader))
     loading = (root / "loader").as_default(torch.device("cpu")) if loads else nullcontext()

@@ -9,6 +9,7 @@ from torch.distributions import biject_to, transform_to
 
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
+from bayesnets.model.modules import root_name
 from bayesnets.model.sites import Layout, is_unconstrained, support_of
 from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.seeds import Seed
@@ -44,6 +45,14 @@ class Start:
     def is_fresh(self) -> bool:
         """Whether nothing has been learned yet."""
         return not (self.is_trained or self.is_warm)
+
+    @property
+    def constants(self) -> dict[str, Tensor] | None:
+        """What the earlier weights were fitted on top of, but for a prior function's scale."""
+        if not (earlier := self.previous):
+            return None
+        stated = (root_name("scale"), root_name("prior_scale")) if earlier.extension else ()
+        return {name: value for name, value in earlier.constants.items() if name not in stated}
 
     def recall(self, name: str, fresh: Tensor) -> Tensor:
         """Return what the earlier fit kept under a name, if it has the shape of ``fresh``."""

@@ -247,6 +247,11 @@ def copied(tensors: Any) -> Any:
     )
 
 
+def root_name(own_name: str) -> str:
+    """Return the name among ``Modules`` of a tensor that the outermost module holds itself."""
+    return f"module.0.{own_name}"
+
+
 def users_name(name: str) -> str:
     """Return a name among ``Modules`` as the user knows it: within a ``BNN``'s network."""
     name = f"{name}.".removeprefix("module.0.").removeprefix("base.").removeprefix("net.")

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnets as bn
 from bayesnets.compiler.programs import _PROGRAMS
-from bayesnets.infer import Epinet, Hypermodel
+from bayesnets.infer import Ensemble, Epinet, Hypermodel
 from bayesnets.infer.method import extension_of
 from bayesnets.posterior.binding import extended
 
@@ -163,6 +163,20 @@ def test_other_likelihoods_learn_in_double_precision(likelihood, outputs):
     method = Epinet(steps=40, lr=0.1, hidden=(8,), indices=4, bootstrap=True, prior_scale=0.3)
     mean = fit(model, x, y, method=method).predict(x).mean
     assert np.corrcoef(mean.ravel(), y.ravel())[0, 1] > 0.5
+
+
+@pytest.mark.parametrize("method", [Epinet, Hypermodel, Ensemble])
+def test_a_warm_start_takes_the_prior_scale_that_it_is_given(method):
+    model, x, y = regression(60)
+    first = fit(model, x, y, method=method(steps=0, prior_scale=1.0))
+    one, two, four = (
+        fit(model, x, y, method=method(steps=0, prior_scale=scale), init=first)
+        .predict(x)
+        .draw_means
+        for scale in (1.0, 2.0, 4.0)
+    )
+    assert (two - one).std() > 0.01
+    np.testing.assert_allclose(four - one, 3 * (two - one), atol=1e-4)
 
 
 def test_validation_scores_the_mixture_over_indices():

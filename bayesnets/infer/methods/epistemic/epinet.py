@@ -9,7 +9,6 @@ from typing import Any
 from bayesnets.infer.method import extension_of, tunes
 from bayesnets.infer.methods.epistemic.enn import IndexedMethod, start_of_extension
 from bayesnets.infer.problem import Problem
-from bayesnets.model.density import Density
 from bayesnets.nn.epinet import LEARNED
 from bayesnets.options import check_count, check_positive
 from bayesnets.posterior.draws import FitResult
@@ -34,7 +33,7 @@ class Epinet(IndexedMethod):
         much draws disagree before any data.
     weight_scale
         The standard deviation of the Normal prior on the learned network's weights. None takes
-        0.5, and lets a fit on a small table be tuned.
+        0.5, and lets a fit on a small table be tuned, which narrows it for classes.
     inputs
         Whether the epinet reads ``x`` too, where that is a table of floats. Otherwise it reads only
         the input of the base's last linear layer.
@@ -71,8 +70,6 @@ class Epinet(IndexedMethod):
         earlier, sites = problem.start.previous, problem.density.sites
         if earlier is not None and earlier.info.get("frozen_base"):
             problem = replace(problem, start=replace(problem.start, is_trained=True))
-            kept = {n: v for n, v in earlier.constants.items() if not n.endswith("prior_scale")}
-            problem.density = Density(problem.model, constants=kept)
         spreads = {
             name: 1 / math.sqrt(3 * site.shape[1])  # as torch starts a linear layer
             for name, site in sites.items()
