@@ -28,6 +28,7 @@ _ROWS = 2**12
 _DEFAULTS_OF_0_1 = {
     "guide='auto'": "guide='mean-field'",
     "init_scale=None": "init_scale=0.003",
+    "prior_scale=None": "prior_scale=1.0",
     "weight_scale=None)": "weight_scale=0.3)",  # a hypermodel's, whose last option it is
     "weight_scale=None": "weight_scale=0.5",
 }

@@ -115,6 +115,12 @@ def centres_of(model: BNN) -> dict[str, Tensor]:
     return {name: found for name in model.priors if (found := centres.of(name)) is not None}
 
 
+def spread_of(model: BNN) -> Tensor | float:
+    """Return the factor that a fit has put on the scales of its default prior."""
+    spread = getattr(model, CENTRES, Centres({})).of(SPREAD)
+    return 1.0 if spread is None else spread
+
+
 def sample_weights(model: BNN) -> dict[str, Tensor]:
     """Make a statement for each trainable weight, and return the values by name."""
     weights: dict[str, Any] = {}

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from bayesnets.model.inputs import parts
 from bayesnets.model.modules import copied
-from bayesnets.nn.bnn import BNN, observe_output, sample_weights
+from bayesnets.nn.bnn import BNN, observe_output, sample_weights, spread_of
 from bayesnets.nn.epistemic import epistemic_index, frozen, learned
 from bayesnets.nn.selection import LastLinear
 
@@ -69,7 +69,7 @@ class WithEpinet(nn.Module):
         """Return G, shape ``(..., outputs, index_size)``."""
 
         def weight(name: str, *shape: int) -> Tensor:
-            return learned(LEARNED + name, shape, self.weight_scale, z)
+            return learned(LEARNED + name, shape, self.weight_scale * spread_of(self.base), z)
 
         def linear(name: str, value: Tensor, width: int) -> Tensor:
             matrix = weight(f"{name}.weight", width, value.shape[-1])

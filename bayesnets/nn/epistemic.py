@@ -53,7 +53,7 @@ def frozen(name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return param(FROZEN + name, lambda: torch.randn(shape, dtype=like.dtype, device=like.device))
 
 
-def learned(name: str, shape: tuple[int, ...], scale: float, like: Tensor) -> Tensor:
+def learned(name: str, shape: tuple[int, ...], scale: Tensor | float, like: Tensor) -> Tensor:
     """Declare weights that an extension adds, under a Normal prior. The method starts them."""
     zero = like.new_zeros(())
     prior = dist.Normal(zero, scale).expand(shape).to_event(len(shape))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnets.model.modules import copied, duplicate
-from bayesnets.nn.bnn import BNN, observe_output, sample_weights
+from bayesnets.nn.bnn import BNN, observe_output, sample_weights, spread_of
 from bayesnets.nn.epistemic import epistemic_index, frozen, learned
 from bayesnets.nn.priors import Weight
 from bayesnets.nn.selection import same_layer
@@ -37,14 +37,14 @@ class WithHypermodel(nn.Module):
         """Run the model under Pyro, and return the targets."""
         z = epistemic_index(self.index_size, like=next(self.base.parameters(), None))
         weights = sample_weights(self.base)
-        untrained = dict(weights)
+        untrained, scale = dict(weights), self.weight_scale * spread_of(self.base)
         names = [name for name, value in weights.items() if value is not None]
         last = same_layer(names[-1], names) if names else []
         for name in names:
             value = weights[name]
             untrained[name] = self._untrained(name, value, z, moves=name in last)
             if self.base.priors[name] is not None:
-                slopes = learned(SLOPES + name, (len(z), *value.shape), self.weight_scale, z)
+                slopes = learned(SLOPES + name, (len(z), *value.shape), scale, z)
                 weights[name] = value + torch.tensordot(z, slopes, 1)
         output = self.base.call(self.base.net, weights, copied(x))  # x is read again
         prior_output = self.base.call.untrained(self.prior_net, untrained, x)

@@ -8,9 +8,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import bayesnets as bn
+from bayesnets.infer.tuning.scores import Anchored
 from tests.problems import fit, method, ripple, seeded, wavy
 
-TUNED = ["svi", "dropout", "ensemble", "laplace", "swag", "ivon", "epinet"]
+TUNED = ["svi", "dropout", "ensemble", "laplace", "swag", "ivon", "epinet", "hypermodel"]
 
 
 def network(inputs, outputs, name=""):
@@ -99,9 +100,28 @@ def test_what_is_stated_is_not_tuned(model, options):
     assert "data_weight" not in posterior.info
 
 
-def test_an_epinet_with_a_stated_prior_is_not_tuned():
-    posterior = fit(bnn(), *wavy(60), method=method("epinet", steps=600, weight_scale=0.5))
-    assert "data_weight" not in posterior.info
+@pytest.mark.parametrize(
+    ("name", "scale"),
+    [("epinet", "weight_scale"), ("hypermodel", "weight_scale"), ("hypermodel", "prior_scale")],
+)
+def test_an_indexed_network_with_a_stated_prior_is_not_tuned(name, scale):
+    posterior = fit(bnn(noise=0.25), *wavy(60), method=method(name, steps=600, **{scale: 1.0}))
+    assert not {"data_weight", "prior_scale"} & posterior.info.keys()
+
+
+def test_a_tuned_hypermodel_keeps_its_small_prior_function(tmp_path):
+    model, (x, y) = bnn(), wavy(60)
+    posterior = fit(model, x, y, method=method("hypermodel", steps=600))
+    posterior.save(tmp_path / "fit.nc")
+    loaded = bn.Posterior.load(tmp_path / "fit.nc", model)
+    assert loaded.info["prior_scale"] == 0.1
+    same, stated = (
+        fit(model, x, y, method=method("hypermodel", steps=0, prior_scale=scale), init=loaded)
+        for scale in (None, 1.0)
+    )
+    spread = posterior.predict(x).draw_means.std(0)
+    np.testing.assert_allclose(same.predict(x).draw_means.std(0), spread, rtol=1e-4)
+    assert stated.predict(x).draw_means.std(0).mean() > 2 * spread.mean()
 
 
 def test_a_stated_noise_and_number_of_steps_are_kept():
@@ -159,8 +179,28 @@ def test_rare_events_are_predicted_as_well_as_by_logistic_regression(name):
     pred = fit(bn.BNN(network(10, 2), bn.nn.Categorical()), x, y, method=chosen).predict(new)
     peer = LogisticRegression().fit(x, y).predict_proba(new)
     assert expected_loss(pred.probs, truth) < 1.1 * expected_loss(peer, truth)
-    if name != "hypermodel":  # whose prior function drowns a signal as weak as this
-        assert stats.spearmanr(pred.probs[:, 1], truth).statistic > 0.6
+    assert stats.spearmanr(pred.probs[:, 1], truth).statistic > 0.6
+
+
+@pytest.mark.parametrize("rows", [30, 300, 2000])
+def test_the_folds_update_a_normal_belief_about_the_log_of_the_weight(rows):
+    log_weights, best, curvature = torch.linspace(8, -4, 2401).double(), 3.0, 0.02
+    errors = curvature * (log_weights - best) ** 2 / 2
+    belief = Anchored(torch.ones(rows)).belief(errors, log_weights)
+    precisions = np.log(2.25) ** -2, 0.1 * rows * curvature
+    expected = np.average([np.log(2.5) + float(errors[-1]), best], weights=precisions)
+    assert float(belief @ log_weights) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("ensemble", 80), ("epinet", 300)])
+def test_no_sample_of_few_labels_leads_far_behind_logistic_regression(name, rows):
+    ratios = []
+    for seed in range(6):
+        x, y, new, truth = rare_events(seed, rows, columns=16)
+        pred = fit(bn.BNN(network(16, 2), bn.nn.Categorical()), x, y, method=name).predict(new)
+        peer = LogisticRegression(C=0.1).fit(x, y).predict_proba(new)
+        ratios.append(expected_loss(pred.probs, truth) / expected_loss(peer, truth))
+    assert max(ratios) < 1.1
 
 
 def test_an_anchored_prior_still_learns_an_interaction():

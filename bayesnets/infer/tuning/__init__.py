@@ -6,5 +6,6 @@ For classes, ``prior.py`` first centres the prior on an ``anchor.py``, and settl
 """
 
 from bayesnets.infer.tuning.final import Tuning
+from bayesnets.infer.tuning.scope import is_tunable
 
-__all__ = ["Tuning"]
+__all__ = ["Tuning", "is_tunable"]

@@ -11,7 +11,7 @@ from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
 from bayesnets.infer.tuning.path import Path, rescored, states_at, step_along
 from bayesnets.infer.tuning.rehearsal import FOLDS, rehearse
-from bayesnets.infer.tuning.scope import first_score
+from bayesnets.infer.tuning.scope import first_score, is_tunable
 from bayesnets.infer.tuning.scores import Score
 
 _LENGTH = 0.6  # of the run, as a share of an untuned fit's
@@ -34,7 +34,7 @@ class Tuning:
         objective: Objective,
         training: Training,
         begin: Callable[[Tensor], Tensor] = torch.clone,
-        lag: float = 1.0,
+        lag: float = 0.0,
         covered: float = 0.3,
     ) -> "Tuning":
         """Rehearse, if this is a small table and the user left the prior open.
@@ -44,12 +44,13 @@ class Tuning:
         begin
             Makes the objective's first vector from a fresh one of the problem's density.
         lag
-            By how many looks the weights trail behind the path.
+            By how many looks the weights trail further behind the path than a mode's do.
         covered
             The share of the held-out rows' epistemic error that the method's draws will show.
         """
-        if not (score := first_score(problem, training)):
+        if not is_tunable(problem, training.steps):
             return cls(problem, objective, training)
+        score = first_score(problem)
         # Fresh weights, since those of a warm start have seen the held-out rows.
         start = Start(anchor=problem.start.anchor)
         fresh = start.vectors(problem.density, None, problem.seed / "rehearsal", FOLDS)

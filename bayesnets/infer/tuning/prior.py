@@ -9,7 +9,7 @@ from bayesnets.infer.optimiser import Objective, Training
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.anchor import anchor_of
 from bayesnets.infer.tuning.final import Tuning
-from bayesnets.infer.tuning.scope import is_long, is_tunable_classifier
+from bayesnets.infer.tuning.scope import is_tunable, is_tunable_classifier
 from bayesnets.model.bound import BoundModel
 from bayesnets.nn.bnn import BNN, centres_of
 from bayesnets.nn.priors import SPREAD
@@ -29,9 +29,9 @@ def with_settled_prior(
     An optimiser goes on to weigh the data against this prior. A sampler must keep the likelihood
     whole, so here its prior takes the spread that amounts to the same for a mode.
     """
-    model = problem.function
-    is_open = method.samples or (tunes(method) and is_long(getattr(method, "steps", None)))
-    if not (is_open and problem.may_tune and isinstance(model, BNN)) or problem.validation:
+    model, steps = problem.function, None if method.samples else getattr(method, "steps", None)
+    is_open = (method.samples or tunes(method)) and is_tunable(problem, steps)
+    if not (is_open and isinstance(model, BNN)):
         return problem
     if not is_tunable_classifier(model, problem.density, problem.data, problem.start):
         return problem

@@ -1,8 +1,8 @@
 """Cross-validate a method's own training, along a path from a weak prior to a strong one.
 
 Each fold trains once, while the weight of the data against the prior falls by four orders of
-magnitude, and the weight at which the held-out rows were predicted best is kept. The path cannot
-run the other way, since a unit that a strong prior has switched off stays off.
+magnitude, and the score picks a weight by how well the held-out rows were predicted. The path
+cannot run the other way, since a unit that a strong prior has switched off stays off.
 """
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn.functional import one_hot
 from bayesnets.infer.optimiser import AdamState, Objective, Pace
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.path import Path, states_at, step_along
-from bayesnets.infer.tuning.scores import Averages, Score, scarcity
+from bayesnets.infer.tuning.scores import Averages, Score
 from bayesnets.model.inputs import parts
 from bayesnets.runtime.loop import Callback
 
@@ -52,10 +52,11 @@ def rehearse(
     sums = torch.stack([torch.stack(memory) for memory in outcome.memories], 1).cpu().double()
     windows = sums[:, :, : len(folds)].diff(dim=0)[_IDLE_LOOKS - 2 :]
     averages = [_averages(window, folds, score.counts.cpu().double()) for window in windows]
-    lean = score.lean * scarcity(len(folds))
-    errors = [score.error(each) - lean * look for look, each in enumerate(averages)]
-    best = errors.index(min(errors))
-    return float(least * path.excess((_IDLE_LOOKS + best - lag) / _LOOKS)), averages[best]
+    errors = sums.new_tensor([score.error(each) for each in averages])
+    looks = _IDLE_LOOKS + torch.arange(len(errors)) - score.lag - lag
+    log_weights = (least * path.excess(looks.to(path.end) / _LOOKS)).log().to(errors)
+    belief = score.belief(errors, log_weights)
+    return float((belief @ log_weights).exp()), averages[belief.argmax()]
 
 
 def _folds(problem: Problem) -> Tensor:

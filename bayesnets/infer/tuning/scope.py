@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from bayesnets.infer.optimiser import LONG_RUN, Training
+from bayesnets.infer.optimiser import LONG_RUN
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
 from bayesnets.infer.tuning.scores import (
@@ -29,16 +29,19 @@ _CLASSES = likelihoods.Bernoulli, likelihoods.Categorical
 _DISCRETE = *_CLASSES, likelihoods.Poisson, likelihoods.NegativeBinomial
 
 
+def is_tunable(problem: Problem, steps: int | None) -> bool:
+    """Tell whether a run of so many steps is tuned, if its method allows."""
+    is_known = type(_likelihood(problem.function)) in (*_CONTINUOUS, *_DISCRETE)
+    is_long = steps is None or steps >= LONG_RUN  # or there is no time to follow a path
+    if not (is_known and is_long and problem.may_tune) or problem.validation:
+        return False
+    return _is_open(problem.function, problem.density, problem.data, problem.start)
+
+
 @torch.no_grad()
-def first_score(problem: Problem, training: Training) -> Score | None:
-    """Return the score to rehearse with, or None if the fit is not to be tuned."""
-    likelihood = _likelihood(problem.function)
-    is_known = type(likelihood) in (*_CONTINUOUS, *_DISCRETE)
-    if not (is_known and is_long(training.steps) and problem.may_tune) or problem.validation:
-        return None
-    if not _is_open(problem.function, problem.density, problem.data, problem.start):
-        return None
-    rows = problem.data.everything()
+def first_score(problem: Problem) -> Score:
+    """Return the score to rehearse with."""
+    likelihood, rows = _likelihood(problem.function), problem.data.everything()
     observation = problem.density.replay(problem.starts(1)[0], rows).observation
     counts = observation.weighted(rows.weight.new_ones(observation.distribution.batch_shape))
     counts = counts * rows.weight.view(-1, *[1] * (counts.ndim - 1))
@@ -49,11 +52,6 @@ def first_score(problem: Problem, training: Training) -> Score | None:
     if getattr(likelihood, "scale", None):
         return Tempered(counts)
     return MeanAndNoise.of(observation, counts)
-
-
-def is_long(steps: int | None) -> bool:
-    """Tell whether a run has the time to follow a path."""
-    return steps is None or steps >= LONG_RUN
 
 
 def is_tunable_classifier(function: Callable, density: Density, data: Data, start: Start) -> bool:
@@ -74,7 +72,8 @@ def _is_open(function: Callable, density: Density, data: Data, start: Start) -> 
     model = density.model
     is_unstated = {name in function.unstated for name, prior in function.priors.items() if prior}
     matrices = density.names(lambda site: site.is_weight and len(site.shape) > 1)
-    weights = density.size + sum(tensor.numel() for tensor in model.constants.values())
+    fixed = *density.held.values(), *model.constants.values()
+    weights = density.size + sum(tensor.numel() for tensor in fixed)
     is_table = all(part.ndim <= 2 for part in parts(data.rows.x))
     is_small = is_table and weights <= _MOST_WEIGHTS and not model.structure.convolves
     trained = sum(site.start.numel() for site in density.sites.values() if site.is_weight)

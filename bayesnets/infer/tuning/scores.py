@@ -9,11 +9,18 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributions import StudentT
+from torch.nn.functional import one_hot
 
 from bayesnets.model.observation import Observation
 
+# Nats by which each look is preferred to the one before it. An early look gains from stopping
+# early, which the final fit will not do.
+_LEAN = 0.012
 _LEAST_NOISE = 0.1  # share of the held-out squared error that is always put down to noise
 _POOLED_ROWS = 25  # that a constant noise counts for, against the table's own
+# A classifier's best weight where the signal is faint, the factor by which tables differ from that,
+# and how much a held-out row counts against it.
+_USUAL_WEIGHT, _DOUBT, _TRUST = 2.5, 2.25, 0.1
 
 
 class Averages(NamedTuple):
@@ -41,15 +48,14 @@ class Score(ABC):
     ----------
     weights
         The largest and the least weight of the data against the prior that are tried.
-    lean
-        Nats by which each look is preferred to the one before it. An early look gains from
-        stopping early, which the final fit will not do.
+    lag
+        By how many looks a mode trails behind the path.
     counts
         How much each target counts, shape ``(rows, ...)``.
     """
 
     weights: ClassVar[tuple[float, float]]
-    lean: ClassVar[float] = 0.012
+    lag: ClassVar[float] = 1.0
     counts: Tensor
 
     @abstractmethod
@@ -63,6 +69,11 @@ class Score(ABC):
     def error(self, averages: Averages) -> float:
         """Return the held-out loss, in about nats: here the log of the root mean squared error."""
         return float(averages.mean(averages.held_out.square()).clamp(min=1e-30).log().mean() / 2)
+
+    def belief(self, errors: Tensor, log_weights: Tensor) -> Tensor:
+        """Return how likely each look's weight is to be the best, given its held-out error."""
+        lean = _LEAN * scarcity(len(self.counts)) * torch.arange(len(errors))
+        return one_hot((errors - lean).argmin(), len(errors)).to(errors)
 
     def learned_from(self, averages: Averages, covered: float) -> "Score":
         """Return the score for the final fit. ``Tuning.of`` explains ``covered``."""
@@ -100,9 +111,19 @@ class TemperedDiscrete(Tempered):
 
 
 class Anchored(TemperedDiscrete):
-    """For classes under an anchored prior, which never switches the network off."""
+    """For classes under an anchored prior, which never switches the network off.
 
-    weights, lean = (125, 0.0125), 0.004
+    A label says little, so the folds' best weight is often a fluke, while the truly best is much
+    alike from table to table. The folds therefore only update a log-normal belief about it.
+    """
+
+    weights, lag = (125, 0.0125), 0.5
+
+    def belief(self, errors: Tensor, log_weights: Tensor) -> Tensor:
+        """Weigh the looks by Bayes' rule. The last is all but a constant prediction."""
+        clarity = errors[-1] - errors.min()  # classes that lie far apart need steep slopes
+        surprise = (log_weights - math.log(_USUAL_WEIGHT) - clarity) / math.log(_DOUBT)
+        return (-_TRUST * len(self.counts) * errors - surprise.square() / 2).softmax(0)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class IndexedMethod(Method):
     """What the methods with an epistemic index share; ``ENN`` explains the options."""
 
     needs_float64 = needs_rows = takes_index = True
+    _rehearses_centre = False  # may be True if index 0 has the capacity of all the others
     indices: int = 8
     bootstrap: bool | None = None
     steps: int | None = None
@@ -136,13 +137,20 @@ class IndexedMethod(Method):
             terms = by_row(tick.noise.reshape(self.indices, size))
             return -(tick.batch.weight * (terms.logsumexp(0) - math.log(self.indices))).sum()
 
+        def central_loss(vector: Tensor, tick: Tick, member: Any) -> Tensor:
+            """Score index 0 alone: the jitter of the others would pass for the data's noise."""
+            replay, log_prior = at_index(vector, tick.batch, vector.new_zeros(size))
+            return -density.log_likelihood(replay, tick.batch) - log_prior
+
         # The default lr is to suit what is learned.
         learning = replace(problem, start=replace(problem.start, is_trained=False))
         learning.density = density
         objective = Objective(density, loss, self.indices * size, held_out=held_out_loss)
         tuning = Tuning(learning, objective, Training.of(self))
         if tunes(self) and not problem.start.is_trained:
-            tuning = Tuning.of(learning, objective, tuning.training, begin)
+            rehearsed = Objective(density, central_loss) if self._rehearses_centre else objective
+            tuning = Tuning.of(learning, rehearsed, tuning.training, begin)
+            tuning = replace(tuning, objective=objective)
         return tuning.minimise([start]), {"salt": perturbation.salt}
 
     def _perturbation(self, problem: Problem) -> Perturbation:

@@ -13,7 +13,10 @@ from bayesnets.infer.method import extension_of, tunes
 from bayesnets.infer.methods.epistemic.enn import IndexedMethod, start_of_extension
 from bayesnets.infer.methods.epistemic.perturbation import has_location, shift_of
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.tuning import is_tunable
+from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
+from bayesnets.model.modules import root_name
 from bayesnets.model.observation import Observation
 from bayesnets.model.replay import Replay
 from bayesnets.model.sites import Layout, Role, core_of, is_unconstrained
@@ -22,7 +25,8 @@ from bayesnets.nn.hypermodel import SLOPES
 from bayesnets.options import check_count, check_positive, check_scales
 from bayesnets.posterior.draws import FactoredNormal, FitResult
 
-_SLOPE_SCALE = 0.3
+_PRIOR_SCALE, _SLOPE_SCALE = 1.0, 0.3
+_TUNED_PRIOR_SCALE = 0.1  # under a tuned prior, the network could not cancel more at its rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +46,10 @@ class Hypermodel(IndexedMethod):
         The length of the index, and so the rank of the weights' covariance.
     prior_scale
         What a ``BNN``'s prior function is multiplied by. On standardised inputs its own
-        standard deviation is 1 to 2.
+        standard deviation is 1 to 2. None takes 1, or 0.1 in a tuned fit.
     weight_scale
-        The standard deviation of the Normal prior on a ``BNN``'s slopes, ``A``. None takes 0.3,
-        and lets a small classification table settle the strength of all the priors.
+        The standard deviation of the Normal prior on a ``BNN``'s slopes, ``A``. None takes 0.3. A
+        fit on a small table is tuned only if both scales are None.
     indices, bootstrap
         See ``ENN``. A hand-written model has its data perturbed by default, also for classes.
     steps, batch_size, lr, draws
@@ -57,15 +61,16 @@ class Hypermodel(IndexedMethod):
     100
     """
 
-    name = "hypermodel"
+    name, _rehearses_centre = "hypermodel", True
     index_size: int = 8
-    prior_scale: float = 1.0
+    prior_scale: float | None = None
     weight_scale: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count(self.index_size, "index_size")
-        check_positive(self.prior_scale, "prior_scale", or_zero=True)
+        if self.prior_scale is not None:
+            check_positive(self.prior_scale, "prior_scale", or_zero=True)
         check_scales(weight_scale=self.weight_scale)
 
     def __call__(self, problem: Problem) -> FitResult:
@@ -74,16 +79,25 @@ class Hypermodel(IndexedMethod):
             return self._fit_hand_written(problem)
         if not any(name.startswith(SLOPES) for name in problem.model.sites):
             raise ValueError("A hypermodel varies the weights that have a prior, and none has.")
-        # Only classifiers are tuned. In a regression, the prior function unsettles the rehearsal.
-        problem = replace(problem, may_tune=bool(problem.start.anchor))
+        problem = self._with_settled_scale(problem)
         return self._fit_as_it_stands(problem, *start_of_extension(problem, {}))
+
+    def _with_settled_scale(self, problem: Problem) -> Problem:
+        """Shrink an unstated prior function if this fit is tuned, or the one before it was."""
+        earlier = problem.start.previous
+        was_tuned = earlier and "prior_scale" in earlier.info and self.prior_scale is None
+        if not (was_tuned or (tunes(self) and is_tunable(problem, self.steps))):
+            return problem
+        problem, name = replace(problem), root_name("prior_scale")
+        problem.settled["prior_scale"] = _TUNED_PRIOR_SCALE
+        scale = problem.model.constants[name].new_tensor(_TUNED_PRIOR_SCALE)
+        problem.density = Density(problem.model, constants={name: scale}, batch_statistics=True)
+        return problem
 
     def _fit_hand_written(self, problem: Problem) -> FitResult:
         """Randomised MAP: exact for a linear Gaussian model, as the index grows."""
-        if (self.prior_scale, self.weight_scale or _SLOPE_SCALE) != (
-            Hypermodel.prior_scale,
-            _SLOPE_SCALE,
-        ):
+        is_usual = self.prior_scale in (None, _PRIOR_SCALE)
+        if not (is_usual and self.weight_scale in (None, _SLOPE_SCALE)):
             raise ValueError(
                 "prior_scale and weight_scale need a bn.BNN. Change this model's own priors."
             )
@@ -122,14 +136,15 @@ class Hypermodel(IndexedMethod):
 
 @tunes.register
 def _(method: Hypermodel) -> bool:
-    return method.weight_scale is None
+    return method.prior_scale is None and method.weight_scale is None
 
 
 @extension_of.register
 def _(method: Hypermodel, model: Callable) -> dict[str, Any] | None:
     if not isinstance(model, BNN):
         return None
-    options = {"index_size": int(method.index_size), "prior_scale": float(method.prior_scale)}
+    prior_scale = _PRIOR_SCALE if method.prior_scale is None else method.prior_scale
+    options = {"index_size": int(method.index_size), "prior_scale": float(prior_scale)}
     options["weight_scale"] = float(method.weight_scale or _SLOPE_SCALE)
     return {"kind": "hypermodel", **options}
 
