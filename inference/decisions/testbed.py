@@ -229,16 +229,18 @@ def plot(results, path):
 def main():
     options = parser(__doc__)
     options.add_argument("--seeds", type=int, default=2, help="truths for each setting")
+    options.add_argument("--epinet", action="store_true", help="run it and the plain net alone")
     args = options.parse_args()
     sweep = (2, 10, 100), (1, 10, 100), (0.01, 0.1, 0.5), range(args.seeds)
     cells = [Cell(2, 10, 0.1, 0)] if args.quick else [Cell(*values) for values in product(*sweep)]
     steps, batches, engine = (10, 200, "eager") if args.quick else (1000, BATCHES, "compiled")
     # A Latin square: each pair of input size, ratio and temperature occurs once.
     places = {cell: sum(map(tuple.index, sweep[:3], cell)) for cell in cells}
-    nine = [] if args.quick else [c for c in cells if c.seed == 0 and places[c] % 3 == 0]
+    nine = [c for c in cells if c.seed == 0 and places[c] % 3 == 0]
+    nine = [] if args.quick or args.epinet else nine
 
     stored, results = Cells("testbed", args), {}
-    for name in agents(cells[0]):
+    for name in (PLAIN, EPINET) if args.epinet else agents(cells[0]):
         for cell in nine if name == LARGE else cells:
             method, scale = agents(cell, steps)[name]
             shape = f"operations per step, {name}, d={cell.inputs} batch={min(cell.rows, 100)}"
