@@ -94,8 +94,8 @@ plt.show()
 # Left of the dotted line, every method follows the data. Right of it, the rise speeds up, and most
 # forecasts fall short. What differs is whether the band admits that it might. `map` has no
 # epistemic uncertainty, so its band stays as thin as the noise, and the ensemble's is hardly wider.
-# Those of Laplace and the full-batch samplers open year by year, as do SGHMC's and those of the
-# networks with a random input.
+# Those of Laplace and the full-batch samplers open year by year, as do those of SGHMC, dropout and
+# the epinet.
 #
 # ## Score them
 #
@@ -153,7 +153,8 @@ print(posterior.check(x[~past], y[~past]))
 #   posterior, so run them for longer. But SGLD's band is far narrower than NUTS's here, and nothing
 #   warned.
 # - **Agreement is not knowledge.** A small ensemble's members often find nearly the same function.
-#   `Ensemble(prior_scale=...)` keeps them apart where there are no data.
+#   `Ensemble(prior_scale=...)` keeps them apart where there are no data, and a hypermodel's band
+#   also needs a stated `prior_scale` to open wide.
 # - **Choosing a method on the test rows** makes its score optimistic, like any other tuning.
 
 # %% tags=["check"]
@@ -164,7 +165,7 @@ assert np.mean([pred.mean[-1] < ppm[-1] for pred in preds.values()]) > 0.5
 assert scores.width["ensemble"] < 3 * scores.width["map"]
 assert scores.width["sgld"] < 0.75 * scores.width["nuts"]
 assert not notes["sgld"]["warned"]
-for name in ("laplace", "mclmc", "hmc", "nuts", "sghmc", "dropout", "epinet", "hypermodel"):
+for name in ("laplace", "mclmc", "hmc", "nuts", "sghmc", "dropout", "epinet"):
     assert preds[name].std[-1] > 5 * preds[name].std[past].mean()
     assert scores.nll["map"] > 5 * scores.nll[name]
 assert all(spread[-1] > 5 * spread[past].mean() for spread in doubt.values())
