@@ -1,14 +1,19 @@
 """Compare a compiled program with torch before it is trusted."""
 
 from collections.abc import Callable, Sequence
+from itertools import starmap
+from typing import TypeVar
 
 import numpy as np
 import torch
 from jax import Array
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from bayesnets.compiler.derivatives import plain_kernels
 from bayesnets.errors import CompilationError
+
+Point = TypeVar("Point")
 
 
 def check_in_range(in_range: Array | bool) -> None:
@@ -20,23 +25,50 @@ def check_in_range(in_range: Array | bool) -> None:
         )
 
 
-def displaced(tensor: Tensor) -> Tensor:
-    """Return a second point, with the same signs, at which to compare the engines."""
-    if not tensor.is_floating_point():
-        return tensor
-    wave = torch.arange(1, 1 + tensor.numel(), device=tensor.device).to(tensor.dtype).sin()
-    return tensor * (1 + 0.1 * wave.reshape(tensor.shape))
+def displaced(point: Point, by: float = 0.1) -> Point:
+    """Return another tree of tensors, with the same signs, at which to compare the engines."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        wave = torch.arange(1, 1 + tensor.numel(), device=tensor.device).to(tensor.dtype).sin()
+        return tensor * (1 + by * wave.reshape(tensor.shape))
+
+    return tree_map(move, point)
 
 
-def check_agreement(found: Sequence[Tensor], eager: Callable[[], Sequence[Tensor]]) -> None:
-    """The backstop: a trace that baked in a value, or a wrong rule, shows up here."""
-    with plain_kernels():  # cuDNN's round to TF32 by default, and oneDNN's on request
-        expected = eager()
-    for ours, theirs in zip(found, expected, strict=True):
-        allowed, finite = tolerance(theirs.dtype, theirs.device), theirs.isfinite()
-        ours, theirs = ours[finite].double(), theirs[finite].double()
-        if not (ours - theirs).norm() <= allowed * (theirs.norm() + 0.01):
-            raise CompilationError("compiled and eager results differ at a second point")
+def check_agreement(
+    compiled: Callable[[Point], tuple[Sequence[Tensor], Array | bool]],
+    eager: Callable[[Point], Sequence[Tensor]],
+    points: Sequence[Point],
+) -> None:
+    """The backstop: a trace that baked in a value, or a wrong rule, shows up here.
+
+    The engines are compared at the first of the points that ``compiled`` flags as in range, since
+    some floats may be labels, which cannot be displaced.
+    """
+
+    def agrees(found: Sequence[Tensor], point: Point) -> bool:
+        with plain_kernels():  # cuDNN's round to TF32 by default, and oneDNN's on request
+            return all(starmap(_is_close, zip(found, eager(point), strict=True)))
+
+    for point in points:
+        found, in_range = compiled(point)
+        if np.all(np.asarray(in_range)):
+            break
+    check_in_range(in_range)
+    if agrees(found, point):
+        return
+    # Rounding may have put the engines on two sides of a ReLU's kink. A fault is also next door.
+    found, in_range = compiled(point := displaced(point, by=1e-3))
+    if not (np.all(np.asarray(in_range)) and agrees(found, point)):
+        raise CompilationError("compiled and eager results differ at a second point")
+
+
+def _is_close(ours: Tensor, theirs: Tensor) -> bool:
+    allowed, finite = tolerance(theirs.dtype, theirs.device), theirs.isfinite()
+    ours, theirs = ours[finite].double(), theirs[finite].double()
+    return bool((ours - theirs).norm() <= allowed * (theirs.norm() + 0.01))
 
 
 def tolerance(dtype: torch.dtype, device: torch.device) -> float:

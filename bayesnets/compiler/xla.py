@@ -48,28 +48,30 @@ class CompiledMap:
                 ("map", count),
                 lambda tape: jitted(jax.vmap(lower(tape), axes), tape.length > LONG_TAPE),
             )
-            point = tree_map(displaced, (mapped, shared))
-            found, in_range = self._run(point)
-            if not in_range:  # some of the floats were labels
-                found, in_range = self._run(point := (mapped, shared))
-        check_in_range(in_range)
-        last = tree_leaves((tree_map(lambda stacked: stacked[-1], point[0]), point[1]))
-        check_agreement([stacked[-1] for stacked in found], lambda: flat(*last))
+
+        def last_compiled(point: tuple) -> tuple[list[Tensor], bool]:
+            outputs, in_range = self._run(point)
+            return [stacked[-1] for stacked in outputs], in_range
+
+        def last_eager(point: tuple) -> list[Tensor]:
+            return flat(*tree_leaves((tree_map(lambda stacked: stacked[-1], point[0]), point[1])))
+
+        check_agreement(last_compiled, last_eager, [displaced((mapped, shared)), (mapped, shared)])
 
     def __call__(self, mapped: Any, shared: Any) -> Any:
         """Return the function's outputs, stacked on a first axis of any length.
 
         Raises ValueError for other shapes or dtypes than the examples', or an index out of range.
         """
-        with running_on(self._device):
-            outputs, in_range = self._run((mapped, shared))
+        outputs, in_range = self._run((mapped, shared))
         check_in_range(in_range)
         return tree_unflatten(outputs, self._output_form)
 
     def _run(self, arguments: tuple) -> tuple[list[Tensor], bool]:
         tensors = self._form.flatten_up_to(arguments)  # by key, whatever the order of a dict
-        arrays, in_range = self._program(self._constants, list(map(lend, tensors)))
-        return list(map(to_torch, arrays)), bool(np.all(np.asarray(in_range)))
+        with running_on(self._device):
+            arrays, in_range = self._program(self._constants, list(map(lend, tensors)))
+            return list(map(to_torch, arrays)), bool(np.all(np.asarray(in_range)))
 
 
 class CompiledGradient:
@@ -94,12 +96,12 @@ class CompiledGradient:
                 self.tape, ("gradient", quickly), lambda _: jitted(self.lowered, self.quickly)
             )
             self.constants = list(map(to_jax, self.tape.constants))
-        for point in (displaced(start) + 0.01, start):
-            *found, in_range = self.flagged(point)
-            if in_range and found[0].isfinite():
-                break
-        check_in_range(in_range)
-        check_agreement(found, lambda: evaluate(point))
+
+        def usable(point: Tensor) -> tuple[list[Tensor], bool]:
+            value, gradient, in_range = self.flagged(point)
+            return [value, gradient], in_range and (point is start or bool(value.isfinite()))
+
+        check_agreement(usable, evaluate, [displaced(start) + 0.01, start])
 
     def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Return the value, which is infinite if an index is out of range, and the gradient."""
@@ -223,15 +225,15 @@ class CompiledLoop:
         *after, _ = flat_step(*state, *(stacked[0] for stacked in inputs))
         lanes, last = self._lanes, self._length - 1
         block = lanes.to_lane([inputs] * lanes.width, lend)
-        for point in (list(map(displaced, after)), state):
+        tick = [stacked[last] for stacked in inputs]
+
+        def one_step(point: list[Tensor]) -> tuple[list[Tensor], Array]:
             lane = lanes.to_lane([point] * lanes.width)
             found, records, in_range = self._program(self._constants, lane, block, last, last + 1)
-            if np.all(np.asarray(in_range)):
-                break
-        check_in_range(in_range)
-        *found, records = lanes.to_chains([[*found, records]])[0]
-        tick = [stacked[last] for stacked in inputs]
-        check_agreement([*found, records[last]], lambda: flat_step(*point, *tick))
+            *found, records = lanes.to_chains([[*found, records]])[0]
+            return [*found, records[last]], in_range
+
+        check_agreement(one_step, lambda point: flat_step(*point, *tick), [displaced(after), state])
 
 
 def _loop_program(tape: Tape, lanes: Lanes) -> Callable:

@@ -98,10 +98,22 @@ def test_the_backstop_allows_for_tf32_only_on_a_card_that_was_asked_for_it(reque
 
 
 def test_the_backstop_runs_torch_without_kernels_that_round():
-    def eager():
+    def eager(point):
         return [torch.tensor([torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled])]
 
-    backstop.check_agreement([torch.tensor([False, False])], eager)
+    backstop.check_agreement(lambda point: ([torch.tensor([False, False])], True), eager, [WEIGHTS])
+
+
+def test_the_backstop_tells_rounding_at_a_kink_from_a_kink_in_the_wrong_place():
+    def check(shift):
+        def compiled(point):
+            return [(point - 1 + shift > 0).float()], True
+
+        backstop.check_agreement(compiled, lambda point: [(point - 1 > 0).float()], [torch.ones(9)])
+
+    check(2e-7)
+    with pytest.raises(CompilationError, match="differ"):
+        check(0.01)
 
 
 def test_a_device_that_jax_lacks_is_refused():
