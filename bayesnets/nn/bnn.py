@@ -143,7 +143,7 @@ def sample_weights(model: BNN) -> dict[str, Tensor]:
         elif is_centred_on_trained(prior):  # a classifier's wider scale is for growing from zero
             weight = Weight.of(name, value, layer)
             if centres:
-                weight = weight._replace(trained=centres.of(name), spread=centres.of(SPREAD))
+                weight = weight._replace(trained=centres.of(name), spread=centres.spread_of(name))
             weights[name] = cast(Prior, prior)(weight)
         else:
             weight = Weight.of(name, value, layer, gain)

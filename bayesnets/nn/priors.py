@@ -16,7 +16,7 @@ from torch.distributions import Distribution, constraints
 from bayesnets.model.replay import deterministic, sample
 from bayesnets.options import check_level, check_scales
 
-SPREAD = ".spread"  # among the centres, under a name that no weight can have
+SPREAD = ".spread"  # among the centres, alone or after a weight's name, where no weight can be
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
@@ -78,6 +78,10 @@ class Centres(nn.Module):
     def of(self, name: str) -> Tensor | None:
         """Return a weight's copy, if there is one."""
         return self._buffers.get(name.replace(".", ":"))
+
+    def spread_of(self, name: str) -> Tensor | None:
+        """Return the factor on a weight's scale: its own, or else any that all share."""
+        return self.of(SPREAD) if (own := self.of(name + SPREAD)) is None else own
 
 
 class Prior(ABC):

@@ -188,7 +188,7 @@ def test_the_folds_update_a_normal_belief_about_the_log_of_the_weight(rows):
     errors = curvature * (log_weights - best) ** 2 / 2
     belief = Anchored(torch.ones(rows)).belief(errors, log_weights)
     precisions = np.log(2.25) ** -2, 0.1 * rows * curvature
-    expected = np.average([np.log(2.5) + float(errors[-1]), best], weights=precisions)
+    expected = np.average([np.log(1.5) + 1.5 * float(errors[-1]), best], weights=precisions)
     assert float(belief @ log_weights) == pytest.approx(expected, abs=1e-4)
 
 
@@ -231,10 +231,35 @@ def test_the_anchor_gives_every_row_the_shares_of_the_classes():
     x, y = rng.normal(size=(200, 4)), rng.choice(3, 200, p=[0.7, 0.2, 0.1])
     net = seeded(WideAndDeep)
     posterior = fit(bn.BNN(net, bn.nn.Categorical()), x, y, method=method("laplace", steps=500))
-    anchor = posterior.binding.result.prior_centres
+    anchor = {n: posterior.binding.result.prior_centres[n] for n, _ in net.named_parameters()}
     assert {n for n, value in anchor.items() if not value.any()} == {"wide.weight", "body.0.weight"}
     probs = torch.func.functional_call(net, anchor, 3 * torch.randn(5, 4)).softmax(1)
     np.testing.assert_allclose(probs, np.tile(np.bincount(y) / 200, (5, 1)), atol=0.02)
+
+
+@pytest.mark.parametrize("size", [0.2, 3.0])
+def test_a_tuned_classifier_does_not_depend_on_the_size_of_its_inputs(size):
+    x, y, new, _ = rare_events(5, 120, 6)
+    model = bn.BNN(network(6, 2), bn.nn.Categorical())
+    standard, scaled = (fit(model, s * x, y, method="ensemble") for s in (1, size))
+    assert 0.7 < scaled.info["data_weight"] / standard.info["data_weight"] < 1.4  # not 1 / size²
+    assert np.abs(scaled.predict(size * new).probs - standard.predict(new).probs).mean() < 0.01
+
+
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Sigmoid])
+def test_the_slopes_prior_spreads_the_log_odds_alike_whatever_the_activation(activation):
+    def build():
+        layers = torch.nn.Linear(6, 24), activation(), torch.nn.Linear(24, 1)
+        return torch.nn.Sequential(*layers)
+
+    x, y, *_ = rare_events(5, 120, 6)
+    net, rows = seeded(build), torch.tensor(x, dtype=torch.float32)
+    posterior = fit(bn.BNN(net, bn.nn.Bernoulli()), x, y, method=method("laplace", steps=500))
+    trace = pyro.poutine.trace(posterior.binding.fitted_function()).get_trace(rows)
+    anchor = {name: trace.nodes[name]["fn"].mean for name, _ in net.named_parameters()}
+    slopes = torch.func.jacrev(lambda at: torch.func.functional_call(net, at, rows)[:, 0])(anchor)
+    slopes = slopes["0.weight"] * trace.nodes["0.weight"]["fn"].stddev
+    assert float(slopes.var(0).sum().sqrt()) == pytest.approx(0.4 * 2, rel=0.25)
 
 
 @pytest.mark.parametrize("kind", ["frozen", "normalised"])
@@ -262,6 +287,16 @@ def test_thirty_labels_do_not_pin_a_sampler_to_a_constant():
     assert -pred.log_prob(y[30:]).mean() < 0.55  # a constant has 0.69
 
 
+def test_a_sampler_becomes_sure_of_a_clear_boundary():
+    rng = np.random.default_rng(6)
+    x = rng.normal(size=(3000, 8))
+    x[:, 0] += np.sign(x[:, 0]) / 2
+    x, y = x / x.std(0), x[:, 0] > 0
+    model = bn.BNN(seeded(bn.nn.MLP, 8, (16,), 1), bn.nn.Bernoulli())
+    pred = fit(model, x[:100], y[:100], method=method("mclmc", chains=2)).predict(x[100:])
+    assert -pred.log_prob(y[100:]).mean() < 0.048  # the truth has 0, and wide slopes give 0.065
+
+
 def test_a_sampler_keeps_its_settled_prior_in_a_file(tmp_path):
     x, y, new, _ = rare_events(3, 100, 3)
     model = bn.BNN(seeded(bn.nn.MLP, 3, (16,), 1), bn.nn.Bernoulli())
@@ -271,9 +306,12 @@ def test_a_sampler_keeps_its_settled_prior_in_a_file(tmp_path):
     np.testing.assert_array_equal(loaded.predict(new).probs, posterior.predict(new).probs)
     rows = torch.tensor(x, dtype=torch.float32)
     trace = pyro.poutine.trace(loaded.binding.fitted_function()).get_trace(rows)
-    prior = trace.nodes["hidden.0.weight"]["fn"]
+    prior = trace.nodes["output.weight"]["fn"]
     spread = posterior.info["prior_spread"]
-    np.testing.assert_allclose(prior.stddev, spread * np.sqrt(2 / 3), rtol=1e-5)
+    np.testing.assert_allclose(prior.stddev, spread * np.sqrt(2 / 16), rtol=1e-5)
+    fitted = pyro.poutine.trace(posterior.binding.fitted_function()).get_trace(rows)
+    first_layers = (each.nodes["hidden.0.weight"]["fn"].stddev for each in (trace, fitted))
+    assert torch.equal(*first_layers)
 
 
 def test_a_warm_start_keeps_the_anchor_but_not_a_spread_that_suited_fewer_rows():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.optimiser import Objective, Training
 from bayesnets.infer.problem import Problem
-from bayesnets.infer.tuning.anchor import anchor_of
+from bayesnets.infer.tuning.anchor import anchor_of, slopes_of
 from bayesnets.infer.tuning.final import Tuning
 from bayesnets.infer.tuning.scope import is_tunable, is_tunable_classifier
 from bayesnets.model.bound import BoundModel
@@ -44,16 +44,21 @@ def with_settled_prior(
         anchor = anchor_of(model, problem)
     if not anchor:
         return problem
+    slopes = slopes_of(model, problem, anchor)
 
-    def under(spread: float) -> Problem:
-        function = centred(model, anchor | {SPREAD: problem.rows.new_tensor(spread)})
-        start = replace(problem.start, anchor=anchor)
+    def under(spread: float, of_slopes: float) -> Problem:
+        spreads = {SPREAD: spread} | {n + SPREAD: of_slopes * f for n, f in slopes.items()}
+        tensors = {name: problem.rows.new_tensor(value) for name, value in spreads.items()}
+        function, start = centred(model, anchor | tensors), replace(problem.start, anchor=anchor)
         return replace(problem, function=function, model=bind(function), start=start)
 
-    anchored = under(_SPREAD)
+    anchored = under(_SPREAD, _SPREAD)
     if not method.samples:
         return anchored
     objective, training = Objective.mode(anchored.density), Training(method.name)
-    weight = Tuning.of(replace(anchored, settled={}), objective, training).weight
-    problem.settled["prior_spread"] = spread = _SPREAD * math.sqrt(weight)
-    return replace(under(spread), may_tune=False)
+    widening = math.sqrt(Tuning.of(replace(anchored, settled={}), objective, training).weight)
+    # Wide slopes in every direction would blur a clear boundary, so later layers steepen it.
+    later = sum(value.ndim > 1 for value in anchor.values()) - len(slopes)
+    passed_on = max(widening, 1) if later else 1
+    problem.settled["prior_spread"] = spread = _SPREAD * widening * passed_on ** (1 / max(later, 1))
+    return replace(under(spread, _SPREAD * widening / passed_on), may_tune=False)

@@ -20,7 +20,8 @@ _LEAST_NOISE = 0.1  # share of the held-out squared error that is always put dow
 _POOLED_ROWS = 25  # that a constant noise counts for, against the table's own
 # A classifier's best weight where the signal is faint, the factor by which tables differ from that,
 # and how much a held-out row counts against it.
-_USUAL_WEIGHT, _DOUBT, _TRUST = 2.5, 2.25, 0.1
+_USUAL_WEIGHT, _DOUBT, _TRUST = 1.5, 2.25, 0.1
+_STEEPENING = 1.5  # classes that lie far apart need steep slopes: this power of a constant's excess
 
 
 class Averages(NamedTuple):
@@ -121,8 +122,8 @@ class Anchored(TemperedDiscrete):
 
     def belief(self, errors: Tensor, log_weights: Tensor) -> Tensor:
         """Weigh the looks by Bayes' rule. The last is all but a constant prediction."""
-        clarity = errors[-1] - errors.min()  # classes that lie far apart need steep slopes
-        surprise = (log_weights - math.log(_USUAL_WEIGHT) - clarity) / math.log(_DOUBT)
+        expected = math.log(_USUAL_WEIGHT) + _STEEPENING * (errors[-1] - errors.min())
+        surprise = (log_weights - expected) / math.log(_DOUBT)
         return (-_TRUST * len(self.counts) * errors - surprise.square() / 2).softmax(0)
 
 
