@@ -29,6 +29,7 @@ from bayesnets.limits import check_float64
 from bayesnets.nn import BNN
 from bayesnets.posterior.posterior import Posterior
 from bayesnets.predictive.predictive import Predictive
+from bayesnets.process import own_default_device
 from bayesnets.runtime.checkpoint import Checkpoint
 from bayesnets.runtime.seeds import Seed
 
@@ -144,8 +145,13 @@ class BayesianEstimator(BaseEstimator, ABC):
         Every function of ``bayesnets.analysis`` takes it. It holds numbers for each draw and row,
         so for very many rows ask for fewer ``draws``. Conformal calibration does not change it.
         """
-        x = self.encode(X)
-        return self._decode(self.posterior_.predict(x, draws=draws))
+        return self._decode(self._predictive(self.encode(X), draws))
+
+    @own_default_device()
+    def _predictive(self, x: Any, draws: int | None = None) -> Predictive:
+        """Predict encoded rows, whose columns have already warned of wild values by name."""
+        model = (binding := self.posterior_.binding).model_for(x)
+        return binding.predict_new(model, model.convert(x), draws, is_screened=True)
 
     @property
     def likelihood_(self) -> Callable:
@@ -309,7 +315,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         width = max(self.posterior_.draws.count * self._outputs, len(self.encoded_names_))
         step = max(_NUMBERS_AT_ONCE // width, 1)
         pieces = (table.take(slice(start, start + step)) for start in range(0, table.rows, step))
-        preds = (self.posterior_.predict(self._features(piece)) for piece in pieces)
+        preds = (self._predictive(self._features(piece)) for piece in pieces)
         return np.concatenate([summary(self._decode(pred)) for pred in preds])
 
 

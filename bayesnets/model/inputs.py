@@ -174,7 +174,7 @@ class Schema:
         """Describe an input as it is."""
         if isinstance(x, Mapping) and not x:
             raise ValueError("x is an empty dict.")
-        return cls({key: Field.of(part, _label(key)) for key, part in _named(x).items()})
+        return cls({key: Field.of(part, label_of(key)) for key, part in _named(x).items()})
 
     def readings(self, x: Any) -> Iterator["Schema"]:
         """Yield the ways to read the input, likeliest first.
@@ -201,7 +201,7 @@ class Schema:
             wanted = "one array" if "" in self.fields else f"a dict that includes {missing}"
             raise ValueError(f"The model was fitted on {wanted}, but x is not.")
         tensors = {
-            key: field.convert(given[key], _label(key), dtype, device)
+            key: field.convert(given[key], label_of(key), dtype, device)
             for key, field in self.fields.items()
         }
         if len(set((lengths := {key: len(part) for key, part in tensors.items()}).values())) > 1:
@@ -224,5 +224,6 @@ def _named(x: Any) -> Mapping[str, Any]:
     return x if isinstance(x, Mapping) else {"": x}
 
 
-def _label(key: str) -> str:
+def label_of(key: str) -> str:
+    """Return what messages call a part of the input."""
     return f"x[{key!r}]" if key else "x"

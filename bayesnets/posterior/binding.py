@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from bayesnets.errors import warn
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.frozen import checksums
 from bayesnets.model.general.arguments import Call
@@ -18,6 +19,7 @@ from bayesnets.options import check_choice
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.general import predict_site
 from bayesnets.posterior.prediction import Predictor
+from bayesnets.posterior.wild_values import warn_of_wild_values
 from bayesnets.process import own_default_device
 
 if TYPE_CHECKING:  # it brings xarray, which a fit need not wait for
@@ -164,6 +166,28 @@ class Binding:
             terms = partial(self._site_terms, numbers, str(name), redraw)
             rescoring = Rescoring(_as_arrays(model.arguments[0][0]), terms)
             return pred._replace(terms={}, rescoring=rescoring)
+        return pred
+
+    def predict_new(
+        self,
+        model: BoundModel,
+        x: Inputs,
+        draws: int | None = None,
+        sites: Sequence[str] = (),
+        engine: str = "eager",
+        is_screened: bool = False,
+    ) -> "Predictive":
+        """Predict a user's rows, and warn of what would mislead. An estimator screens its own."""
+        if model.shortcuts.mixes_rows:
+            warn(
+                "This model's output for a row depends on the other rows, as with x.mean(0) or "
+                "len(x). Rows are predicted in one piece, and the result depends on which are "
+                "passed together."
+            )
+        pred, result = self.predict(model, x, draws, sites, engine), self.result
+        is_watched = pred.is_classification and not is_screened
+        if is_watched and result.extent and result.method != "adopted":  # with example rows alone
+            warn_of_wild_values(x, result.extent, model.schema)
         return pred
 
     @own_default_device()

@@ -199,6 +199,11 @@ class Posterior:
         engine
             ``"compiled"`` pays for many calls on one number of rows, or for very many rows: each
             new shape takes a moment to compile.
+
+        Warns
+        -----
+        UserWarning
+            If a classifier is given a value far outside the range of its training rows.
         """
         sites, redraw = (_listed(names) for names in (sites, redraw))
         options: dict[str, Any] = {"observed": observed, "redraw": redraw, "draws": draws}
@@ -217,14 +222,8 @@ class Posterior:
             return self.binding.predict_site(model, sites=sites, lacks_y=x is not None, **options)
         if observed not in (None, model.observed):
             raise ValueError(f"The model observes only {model.observed!r}, and not {observed!r}.")
-        if model.shortcuts.mixes_rows:
-            warn(
-                "This model's output for a row depends on the other rows, as with x.mean(0) or "
-                "len(x). Rows are predicted in one piece, and the result depends on which are "
-                "passed together."
-            )
         rows, _ = call.rows(model.function) or (x, None)
-        return self.binding.predict(model, model.convert(rows), draws, sites, engine)
+        return self.binding.predict_new(model, model.convert(rows), draws, sites, engine)
 
     def predict_chunks(
         self,
@@ -244,7 +243,7 @@ class Posterior:
         check_count(rows, "rows")
         inputs, sites = model.convert(x), _listed(sites)
         pieces = (take_rows(inputs, slice(i, i + rows)) for i in range(0, count_rows(inputs), rows))
-        return (self.binding.predict(model, piece, draws, sites, engine) for piece in pieces)
+        return (self.binding.predict_new(model, piece, draws, sites, engine) for piece in pieces)
 
     @own_default_device()
     def check(
