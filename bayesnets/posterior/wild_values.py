@@ -25,8 +25,8 @@ def warn_of_wild_values(x: Inputs, extent: Extent, schema: Schema) -> None:
             low, high = low.min(keepdims=True), high.max(keepdims=True)
         if not (widths := high - low).any():
             continue
-        # A column that hardly varied, like a pixel in a corner, gets the usual width.
-        margin = _FAR * widths.clip(min=np.median(widths[widths > 0]))
+        # A narrow range says little: it may be a corner pixel's, or come from an update on one row.
+        margin = _FAR * widths.clip(min=max(np.median(widths[widths > 0]), 1))
         least, most = (torch.as_tensor(end).to(part) for end in (low - margin, high + margin))
         wild = (part < least) | (part > most)
         if rows := int(wild.reshape(len(part), -1).any(1).sum()):

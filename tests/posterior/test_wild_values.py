@@ -53,6 +53,13 @@ def test_images_in_other_units_warn_but_a_pixel_that_was_dark_does_not():
         assert "(40 of 40)" in said
 
 
+def test_an_update_on_one_row_does_not_make_ordinary_rows_wild():
+    x, model = np.linspace(-3, 3, 40)[:, None], classifier(1)
+    first = fit(model, x, np.arange(40) % 2, method=BRIEF)
+    later = fit(model, np.array([[0.01]]), np.array([1]), method=BRIEF, init=first)
+    assert not heard_from(later.predict, x)
+
+
 def test_a_regression_may_extrapolate():
     x, y = patients()
     model = bn.BNN(seeded(bn.nn.MLP, 3, (4,), 1), bn.nn.Gaussian())
