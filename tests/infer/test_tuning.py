@@ -309,9 +309,11 @@ def test_a_sampler_keeps_its_settled_prior_in_a_file(tmp_path):
     prior = trace.nodes["output.weight"]["fn"]
     spread = posterior.info["prior_spread"]
     np.testing.assert_allclose(prior.stddev, spread * np.sqrt(2 / 16), rtol=1e-5)
-    fitted = pyro.poutine.trace(posterior.binding.fitted_function()).get_trace(rows)
-    first_layers = (each.nodes["hidden.0.weight"]["fn"].stddev for each in (trace, fitted))
-    assert torch.equal(*first_layers)
+    # The slopes have an optimiser's prior, which a sampler narrows but never widens.
+    optimised = fit(model, x, y, method=method("laplace", steps=500)).binding.fitted_function()
+    usual = pyro.poutine.trace(optimised).get_trace(rows).nodes["hidden.0.weight"]["fn"].stddev
+    slopes = trace.nodes["hidden.0.weight"]["fn"].stddev
+    np.testing.assert_allclose(slopes, usual * min(spread / 0.4, 1), rtol=1e-5)
 
 
 def test_a_warm_start_keeps_the_anchor_but_not_a_spread_that_suited_fewer_rows():
