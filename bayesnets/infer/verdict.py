@@ -8,9 +8,10 @@ from torch import Tensor
 
 from bayesnets.errors import ConvergenceWarning, warn
 from bayesnets.infer.approximation import PARETO_K
+from bayesnets.infer.copies import originals_of
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
-from bayesnets.model.inputs import Batch, parts
+from bayesnets.model.inputs import Batch
 from bayesnets.posterior.checks.collapse import ROWS, TrainingRows, is_table
 from bayesnets.posterior.checks.mixing import check_chains
 from bayesnets.posterior.checks.report import Finding, Report
@@ -71,7 +72,4 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
 
 
 def _first_copies(rows: Batch) -> Tensor:
-    table = torch.cat(
-        [part.reshape(len(part), -1).double() for part in (*parts(rows.x), rows.y)], 1
-    )
-    return torch.from_numpy(np.sort(np.unique(table.cpu().numpy(), True, axis=0)[1]))
+    return torch.from_numpy(np.sort(np.unique(originals_of(rows).numpy(), return_index=True)[1]))

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from bayesnets.infer.copies import originals_of
 from bayesnets.infer.optimiser import AdamState, Objective, Pace
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.path import Path, states_at, step_along
 from bayesnets.infer.tuning.scores import Averages, Score
-from bayesnets.model.inputs import parts
 from bayesnets.runtime.loop import Callback
 
 FOLDS, _LOOKS = 4, 20
@@ -62,9 +62,13 @@ def rehearse(
 def _folds(problem: Problem) -> Tensor:
     """Deal the rows into folds. Copies stay together, or they would predict each other."""
     rows = problem.data.everything()
-    columns = [part.reshape(len(part), -1).cpu().double() for part in (*parts(rows.x), rows.y)]
-    distinct, which = torch.cat(columns, 1).nan_to_num().unique(dim=0, return_inverse=True)
-    order = torch.randperm(len(distinct), generator=(problem.seed / "folds").generator())
+    which = originals_of(rows)
+    order = torch.randperm(int(which.max()) + 1, generator=(problem.seed / "folds").generator())
+    if problem.start.anchor:  # class by class, or a fold might hold all of a rare one
+        labels = rows.y.cpu().reshape(len(which), -1).nan_to_num()
+        _, classes = labels.unique(dim=0, return_inverse=True)
+        of_originals = torch.empty_like(order).scatter(0, which, classes)
+        order = order[of_originals[order].argsort(stable=True)].argsort()
     return order[which] % FOLDS
 
 
