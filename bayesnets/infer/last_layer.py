@@ -51,7 +51,7 @@ class LastLayer:
         if not (model.is_direct and model.shortcuts.minibatches) or model.may_surprise:
             return None
         path = next(iter(last_declared(function.net)), "").rpartition(".")[0]
-        layer = function.net.get_submodule(path)
+        layer = dict(function.net.named_modules())[path]  # a script has no get_submodule
         if not path or type(layer) is not nn.Linear:
             return None
         found = cls(path, layer)

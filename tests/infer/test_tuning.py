@@ -187,8 +187,8 @@ def test_the_folds_update_a_normal_belief_about_the_log_of_the_weight(rows):
     log_weights, best, curvature = torch.linspace(8, -4, 2401).double(), 3.0, 0.02
     errors = curvature * (log_weights - best) ** 2 / 2
     belief = Anchored(torch.ones(rows)).belief(errors, log_weights)
-    precisions = np.log(2.25) ** -2, 0.1 * rows * curvature
-    expected = np.average([np.log(1.5) + 1.5 * float(errors[-1]), best], weights=precisions)
+    precisions = np.log(3) ** -2, 0.15 * rows * curvature
+    expected = np.average([1.5 * float(errors[-1]), best], weights=precisions)
     assert float(belief @ log_weights) == pytest.approx(expected, abs=1e-4)
 
 
@@ -274,6 +274,16 @@ def test_a_network_that_cannot_be_anchored_is_tuned_around_zero(kind):
     assert not posterior.binding.result.prior_centres
     peer = LogisticRegression().fit(x, y).predict_proba(new)
     assert expected_loss(posterior.predict(new).probs, truth) < 1.15 * expected_loss(peer, truth)
+
+
+def test_a_scripted_classifier_is_anchored_too():
+    x, y, new, truth = rare_events(1, 200, 3)
+    layers = seeded(torch.nn.Linear, 3, 16), torch.nn.ReLU(), seeded(torch.nn.Linear, 16, 2)
+    net = torch.jit.script(torch.nn.Sequential(*layers))
+    posterior = fit(bn.BNN(net, bn.nn.Categorical()), x, y, method="ensemble")
+    assert posterior.binding.result.prior_centres
+    peer = LogisticRegression().fit(x, y).predict_proba(new)
+    assert expected_loss(posterior.predict(new).probs, truth) < 1.1 * expected_loss(peer, truth)
 
 
 SHORT_CHAINS = method("mclmc", chains=2, warmup=200, draws=20, thin=5)

@@ -2,7 +2,8 @@
 
 ``scope.py`` says which fits are tuned, and ``scores.py`` how their rows count. ``rehearsal.py``
 cross-validates a method's own training along a ``path.py``, and ``Tuning`` then trains for good.
-For classes, ``prior.py`` first centres the prior on an ``anchor.py``, and settles a sampler's.
+For classes, ``prior.py`` first centres the prior on an ``anchor.py``, gives its ``slopes.py`` a
+width by each column's ``relevance.py``, and settles a sampler's.
 """
 
 from bayesnets.infer.tuning.final import Tuning

@@ -21,10 +21,6 @@ from bayesnets.nn.bnn import BNN
 from bayesnets.nn.priors import Weight
 from bayesnets.runtime.seeds import Seed
 
-_LOG_ODDS = 2.0  # their sd over standardised rows, under the prior of an average ReLU network
-_PROBES, _NUDGE = 24, 0.1  # draws of that prior, and how much they are shrunk to act linearly
-_FACTORS = 0.25, 16.0  # less would pin every other column for the sake of one in raw units
-
 
 def anchor_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
     """Return random weights with which the network gives every row the classes' shares.
@@ -36,7 +32,7 @@ def anchor_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
     is_ours = model.priors.keys() <= model.unstated & density.sites.keys()
     if not (is_ours and problem.model.structure.is_repeatable):
         return {}
-    drawn = {name: _draw(model, name, density, problem.seed / "anchor") for name in model.priors}
+    drawn = {name: draw(model, name, density, problem.seed / "anchor") for name in model.priors}
     matrices = [name for name, value in reversed(drawn.items()) if value.ndim > 1]
     values = density.split(initial(density, problem.seed / "anchor")) | drawn
     values |= {name: torch.zeros_like(drawn[name]) for name in matrices}
@@ -53,35 +49,15 @@ def anchor_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
     return {name: values[name] for name in drawn}
 
 
-@torch.no_grad()
-def slopes_of(model: BNN, problem: Problem, anchor: Mapping[str, Tensor]) -> dict[str, float]:
-    """Return a factor on the prior scale of each matrix that reads the inputs.
-
-    With it, their prior spreads the log-odds over the rows alike in every network, whatever its
-    activations, the luck of its anchor, and the size of its inputs.
-    """
-    density, rows = problem.density, problem.data.everything()
-    readers = [name for name, value in anchor.items() if value.ndim > 1 and not value.any()]
-    values = density.split(initial(density, problem.seed / "anchor")) | dict(anchor)
-
-    def variance(seed: Seed) -> Tensor:
-        nudged = {name: _NUDGE * _draw(model, name, density, seed) for name in readers}
-        return _log_odds(density, values | nudged, rows).var(0).mean()
-
-    variances = [variance(problem.seed / "slopes" / n) for n in range(_PROBES)]
-    factor = _LOG_ODDS * _NUDGE / torch.stack(variances).mean().sqrt()
-    return dict.fromkeys(readers, float(factor.clamp(*_FACTORS)))
-
-
-def _draw(model: BNN, name: str, density: Density, seed: Seed) -> Tensor:
+def draw(model: BNN, name: str, density: Density, seed: Seed) -> Tensor:
     """Draw a weight at the size that keeps a signal alive. A normalisation's gain stays at 1."""
-    value = density.sites[name].start
-    weight = Weight.of(name, value, model.net.get_submodule(name.rpartition(".")[0]))
+    value, layers = density.sites[name].start, dict(model.net.named_modules())
+    weight = Weight.of(name, value, layers[name.rpartition(".")[0]])
     noise = (seed / name).normal(value.numel(), like=value).view_as(value)
     return torch.full_like(value, weight.centre) if weight.centre else weight.scale * noise
 
 
-def _log_odds(density: Density, values: Mapping[str, Tensor], rows: Batch) -> Tensor:
+def log_odds(density: Density, values: Mapping[str, Tensor], rows: Batch) -> Tensor:
     """Return those of each class against another, by row."""
     labels = density.replay(density.flatten(values), rows).observation.distribution
     logits = labels.logits
@@ -90,7 +66,7 @@ def _log_odds(density: Density, values: Mapping[str, Tensor], rows: Batch) -> Te
 
 @torch.no_grad()
 def _ignores_inputs(density: Density, values: Mapping[str, Tensor], rows: Batch) -> bool:
-    odds = _log_odds(density, values, rows)
+    odds = log_odds(density, values, rows)
     return torch.allclose(odds, odds[:1], atol=1e-2)
 
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.optimiser import Objective, Training
 from bayesnets.infer.problem import Problem
-from bayesnets.infer.tuning.anchor import anchor_of, slopes_of
+from bayesnets.infer.tuning.anchor import anchor_of
 from bayesnets.infer.tuning.final import Tuning
 from bayesnets.infer.tuning.scope import is_tunable, is_tunable_classifier
+from bayesnets.infer.tuning.slopes import slopes_of
 from bayesnets.model.bound import BoundModel
 from bayesnets.nn.bnn import BNN, centres_of
 from bayesnets.nn.priors import SPREAD
@@ -47,9 +48,9 @@ def with_settled_prior(
     slopes = slopes_of(model, problem, anchor)
 
     def under(spread: float, of_slopes: float) -> Problem:
-        spreads = {SPREAD: spread} | {n + SPREAD: of_slopes * f for n, f in slopes.items()}
-        tensors = {name: problem.rows.new_tensor(value) for name, value in spreads.items()}
-        function, start = centred(model, anchor | tensors), replace(problem.start, anchor=anchor)
+        spreads = {name + SPREAD: of_slopes * factors for name, factors in slopes.items()}
+        spreads[SPREAD] = problem.rows.new_tensor(spread)
+        function, start = centred(model, anchor | spreads), replace(problem.start, anchor=anchor)
         return replace(problem, function=function, model=bind(function), start=start)
 
     anchored = under(_SPREAD, _SPREAD)

@@ -20,7 +20,7 @@ _LEAST_NOISE = 0.1  # share of the held-out squared error that is always put dow
 _POOLED_ROWS = 25  # that a constant noise counts for, against the table's own
 # A classifier's best weight where the signal is faint, the factor by which tables differ from that,
 # and how much a held-out row counts against it.
-_USUAL_WEIGHT, _DOUBT, _TRUST = 1.5, 2.25, 0.1
+_USUAL_WEIGHT, _DOUBT, _TRUST = 1.0, 3.0, 0.15
 _STEEPENING = 1.5  # classes that lie far apart need steep slopes: this power of a constant's excess
 
 

@@ -1,0 +1,90 @@
+"""How wide an anchored prior is in the layers that read the inputs, for each of their columns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from bayesnets.infer.copies import originals_of
+from bayesnets.infer.problem import Problem
+from bayesnets.infer.start import initial
+from bayesnets.infer.tuning.anchor import draw, log_odds
+from bayesnets.infer.tuning.relevance import relevances
+from bayesnets.model.density import Density
+from bayesnets.model.inputs import Batch
+from bayesnets.model.observation import Observation
+from bayesnets.nn.bnn import BNN
+from bayesnets.runtime.seeds import Seed
+
+_LOG_ODDS = 2.0  # their sd over standardised rows, under the prior of an average ReLU network
+_PROBES, _NUDGE = 24, 0.1  # draws of that prior, and how much they are shrunk to act linearly
+_MARK = 1e-6  # a nudge that only serves to tell one zeroed matrix from another
+_FACTORS = 0.25, 16.0  # less would pin every other column for the sake of one in raw units
+_MOST_COLUMNS = 1000  # that are ranked by relevance, whose cost is cubic
+
+
+@torch.no_grad()
+def slopes_of(model: BNN, problem: Problem, anchor: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return factors on the prior scale of each matrix that reads the inputs, by column.
+
+    With them, their prior spreads the log-odds over the rows alike in every network, whatever its
+    activations, the luck of its anchor, and the size of its inputs. The relevant columns take more
+    of that spread.
+    """
+    density, rows = problem.density, problem.data.everything()
+    readers = [name for name, value in anchor.items() if value.ndim > 1 and not value.any()]
+    values = density.split(initial(density, problem.seed / "anchor")) | dict(anchor)
+
+    def variance(seed: Seed) -> Tensor:
+        nudged = {name: _NUDGE * draw(model, name, density, seed) for name in readers}
+        return log_odds(density, values | nudged, rows).var(0).mean()
+
+    variances = torch.stack([variance(problem.seed / "slopes" / n) for n in range(_PROBES)])
+    factor = (_LOG_ODDS * _NUDGE / variances.mean().sqrt()).clamp(*_FACTORS)
+    marks = {name: _MARK * draw(model, name, density, problem.seed / "marks") for name in readers}
+    shares = _shares(density, density.flatten(values | marks), rows, marks)
+    return {name: factor * shares[name].sqrt() if name in shares else factor for name in readers}
+
+
+def _shares(
+    density: Density, theta: Tensor, rows: Batch, matrices: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return the relevances of what each linear layer reads, which may be x in another form."""
+    with _LinearInputs() as seen:
+        replay = density.replay(theta, rows)
+    residuals, originals = _residuals(replay.observation).cpu().double(), originals_of(rows)
+    weights = rows.weight.cpu().double() / originals.bincount()[originals]
+    return {
+        name: relevances(columns.cpu().double(), residuals, weights).to(matrix)
+        for name, matrix in matrices.items()
+        for used, columns in seen.calls
+        if torch.equal(used, matrix) and columns.shape[:-1] == weights.shape
+        if columns.shape[1] <= _MOST_COLUMNS
+    }
+
+
+class _LinearInputs(TorchFunctionMode):
+    """While active, keeps the matrix and the input of each linear layer that is called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if func is F.linear and len(args) > 1:
+            self.calls.append((args[1], args[0].clone()))
+        return func(*args, **kwargs or {})
+
+
+@torch.enable_grad()
+def _residuals(observation: Observation) -> Tensor:
+    """Return the labels less their probabilities, by row, whatever their form and masks."""
+    logits = observation.distribution.logits.detach().requires_grad_()
+    labels = type(observation.distribution)(logits=logits)
+    (slope,) = torch.autograd.grad(observation._replace(distribution=labels).by_row().sum(), logits)
+    return slope.reshape(len(slope), -1)
