@@ -163,6 +163,7 @@ GROUPS = {
     "tables for reporting": partial(cases_of, small_tables.for_reporting),
     "classes for choosing": partial(cases_of, partial(from_r, small_tables.CLASSES_FOR_CHOOSING)),
     "classes for reporting": partial(cases_of, partial(from_r, small_tables.CLASSES_FOR_REPORTING)),
+    "classes by lot": partial(cases_of, partial(from_r, small_tables.CLASSES_BY_LOT)),
 }
 
 
