@@ -46,6 +46,19 @@ def test_a_head_for_the_noise_does_not_flatten_the_signal(name):
     assert noise[35:].mean() > 1.5 * noise[:15].mean()
 
 
+@pytest.mark.parametrize("rescale", [False, True])
+def test_a_head_reaches_a_small_noise_without_an_alarm(rescale):
+    rng = np.random.default_rng(6)
+    x = rng.uniform(-1.7, 1.7, (200, 1))
+    noise = np.array([0.03, 0.3]) * (unit := 500 if rescale else 1)
+    y = unit * np.hstack([x, -x]) + noise * rng.normal(size=(200, 2))
+    model = bn.BNN(seeded(bn.nn.MLP, 1, (96, 96), 4), bn.nn.HeteroscedasticGaussian())
+    posterior = bn.fit(model, x, y, method="laplace", rescale=rescale, seed=0, progress=False)
+    assert posterior.check().ok
+    found = bn.analysis.decompose(posterior.predict(x)).aleatoric.to_numpy().mean(0) ** 0.5
+    np.testing.assert_allclose(found, noise, rtol=0.3)
+
+
 @pytest.mark.parametrize("name", TUNED)
 def test_a_classifier_does_not_learn_its_noise(name):
     rng = np.random.default_rng(5)

@@ -1,9 +1,10 @@
 """On a small table, settle what the user left open: the default prior's strength, and the noise.
 
 ``scope.py`` says which fits are tuned, and ``scores.py`` how their rows count. ``rehearsal.py``
-cross-validates a method's own training along a ``path.py``, and ``Tuning`` then trains for good.
-For classes, ``prior.py`` first centres the prior on an ``anchor.py``, gives its ``slopes.py`` a
-width by each column's ``relevance.py``, and settles a sampler's.
+cross-validates a method's own training along a ``path.py``, and ``Tuning`` then trains for good,
+with any ``head.py`` for the noise at its level. For classes, ``prior.py`` first centres the prior
+on an ``anchor.py``, gives its ``slopes.py`` a width by each column's ``relevance.py``, and settles
+a sampler's.
 """
 
 from bayesnets.infer.tuning.final import Tuning

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bayesnets.infer.optimiser import Loss, Objective, Pace, Trained, Training, descend, minimise
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
+from bayesnets.infer.tuning.head import shift_to
 from bayesnets.infer.tuning.path import Path, rescored, states_at, step_along
 from bayesnets.infer.tuning.rehearsal import FOLDS, rehearse
 from bayesnets.infer.tuning.scope import first_score, is_tunable
-from bayesnets.infer.tuning.scores import Score
+from bayesnets.infer.tuning.scores import MeanAndNoise, Score
 
 _LENGTH = 0.6  # of the run, as a share of an untuned fit's
 
@@ -72,6 +74,10 @@ class Tuning:
         fall = min(max(30, self.score.weights[0] / self.weight), 300)
         path = Path.of(problem, end=self.weight, fall=fall, first=0, last=0.5, decay=1)
         shares = torch.ones(len(starts), len(problem.data)) if shares is None else shares
+        if isinstance(self.score, MeanAndNoise) and problem.start.is_fresh:
+            size = problem.density.size
+            shift = shift_to(self.score.level, problem, starts[0][:size])
+            starts = [start + pad(shift, (0, len(start) - size)) for start in starts]
         step = step_along(path, problem, objective, self.score, pace)
         states = states_at(starts, objective, self.score, shares)
         return descend(problem, objective, step, states, pace)

@@ -188,9 +188,14 @@ class MeanAndNoise(Score):
         return replace(self, residuals=padded(residuals).to(self.residuals))
 
     @property
+    def level(self) -> Tensor:
+        """Each target's noise, as a standard deviation."""
+        return self.residuals[: len(self.counts)].square().mean(0).sqrt()
+
+    @property
     def noise(self) -> float:
         """The noise's standard deviation as a share of the targets'."""
-        return float((self.residuals[: len(self.counts)].square() / self.variance).mean().sqrt())
+        return float((self.level.square() / self.variance).mean().sqrt())
 
 
 def scarcity(rows: int) -> float:
