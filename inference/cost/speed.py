@@ -276,6 +276,16 @@ def sampling_rows(cells, args):
     yield {"posterior": "geometric mean", "ratio": np.exp(np.log(ratios).mean())}
 
 
+def tuning_rows(cells, args):
+    methods = "svi", "dropout", "ensemble", "laplace", "swag"
+    for case in [("dropout", "classes")] if args.quick else product(methods, ("values", "classes")):
+        ours, old = cells.get(f"tuning {' '.join(case)}", waiting.tuned_fits, *case, args.quick)
+        row = {"method": case[0], "target": case[1]}
+        for name, now, then in zip(("first", "second"), ours, old, strict=True):
+            row |= {f"{name} fit": duration(now), f"{name}, over 0.1.0's": now / then}
+        yield row
+
+
 def engine_rows(cells, args):
     for name, steps in (
         [("small MLP", 100)] if args.quick else product(waiting.NETWORKS, (150, 2000))
@@ -310,6 +320,7 @@ def image_rows(cells, args):
 
 TABLES = {
     "ESS": sampling_rows,
+    "tuning": tuning_rows,
     "engines": engine_rows,
     "last layer": last_layer_rows,
     "image": image_rows,

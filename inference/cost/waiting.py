@@ -10,6 +10,7 @@ import tempfile
 import time
 import timeit
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -55,23 +56,65 @@ def one_row(x, y):
     return *np.min(times, 0), None
 
 
+@contextmanager
+def first_release(is_quick):
+    """A folder that holds it. A quick run takes today's, since a source archive has no history."""
+    if is_quick:
+        yield ROOT
+        return
+    with tempfile.TemporaryDirectory() as old:
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(old, filter="data")
+        yield Path(old)
+
+
+def output_of(code, root, *arguments):
+    """What a program prints in a new process, with the package that is in this folder."""
+    environment = os.environ | {"PYTHONPATH": str(root)}
+    command = [sys.executable, "-c", code, *arguments]
+    return subprocess.run(
+        command, cwd=root, env=environment, check=True, capture_output=True
+    ).stdout
+
+
 def cold_readme(is_quick):
     """The README's example as far as its fit, in a new process, with today's code and the first."""
 
     def timed(root):
         code = re.search(r"```python\n(.*?bn\.fit.*?\n)", (root / "README.md").read_text(), re.S)[1]
-        environment = os.environ | {"PYTHONPATH": str(root)}
-        command, start = [sys.executable, "-c", code], time.perf_counter()
-        subprocess.run(command, cwd=root, env=environment, check=True, capture_output=True)
+        start = time.perf_counter()
+        output_of(code, root)
         return time.perf_counter() - start
 
-    if is_quick:  # a source archive has no history
+    if is_quick:
         return (seconds := timed(ROOT)), seconds, None
-    with tempfile.TemporaryDirectory() as old:
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(old, filter="data")
-        return *np.min([[timed(ROOT), timed(Path(old))] for _ in range(3)], 0), None
+    with first_release(is_quick) as old:
+        return *np.min([[timed(ROOT), timed(old)] for _ in range(3)], 0), None
+
+
+TWO_FITS = """
+import sys, time, torch
+from bayesnets import BNN, fit, nn
+
+method, has_classes = sys.argv[1], sys.argv[2] == "classes"
+torch.manual_seed(0)
+x = torch.randn(150, 8)
+y = (x[:, 0] + x[:, 1]).tanh() + torch.randn(150) / 2
+for seed in range(2):
+    net = nn.MLP(8, (32, 32), 1 + has_classes, dropout=0.05 * (method == "dropout"))
+    model = BNN(net, nn.Categorical() if has_classes else nn.Gaussian())
+    start = time.process_time()
+    fit(model, x, (y > 0).long() if has_classes else y, method=method, seed=seed, progress=False)
+    print(time.process_time() - start)
+"""
+
+
+def tuned_fits(method, target, is_quick):
+    """CPU seconds of a process's two fits of a small table, today and in the first release."""
+    with first_release(is_quick) as old:
+        printed = [output_of(TWO_FITS, root, method, target) for root in (ROOT, old)]
+    return [list(map(float, each.split())) for each in printed]
 
 
 def least_ess(draws):
