@@ -11,6 +11,9 @@ within 30%.
 On the tables of small_tables.py, the network has two hidden layers of 32. A regression is right if
 its held-out log-likelihood is at most 0.5 below a Gaussian process's, and its 90% intervals cover
 at least 75%. A classifier is right if its log-loss is at most 10% above logistic regression's.
+
+--control fits no network. It holds logistic regression to that rule against itself, with the rows
+in three other orders, which give it other folds.
 """
 
 import time
@@ -18,7 +21,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -200,13 +203,32 @@ def summary(method: str, found: list[dict]) -> dict:
     return row
 
 
+def control(cells: Cells, args) -> None:
+    """Count how often the classifiers' yardstick falls short of itself."""
+
+    def ratios(table):
+        orders = (np.random.default_rng(seed).permutation(len(table.y)) for seed in range(3))
+        found = [table._replace(x=table.x[order], y=table.y[order]).yardstick() for order in orders]
+        return np.array(found) / table.yardstick()
+
+    lists = small_tables.CLASSES_FOR_REPORTING, small_tables.CLASSES_BY_LOT
+    tables = chain(small_tables.for_reporting(args), *(from_r(each, args) for each in lists))
+    found = {t.name: cells.get(f"{t.name}, control", ratios, t) for t in tables if t.classes}
+    wrong = [f"{name}, {r:.2f}" for name, each in found.items() for r in each if r > 1.1]
+    print(f"Wrong in {len(wrong)} of {3 * len(found)}: {'; '.join(wrong) or 'none'}.")
+
+
 def main():
     options = parser(__doc__)
     options.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     options.add_argument("--methods", nargs="+", default=NETWORK_METHODS)
     options.add_argument("--seeds", type=int, nargs="+", default=[0])
+    options.add_argument("--control", action="store_true")
     args = options.parse_args()
     cells = Cells("right_or_loud", args)
+    if args.control:
+        control(cells, args)
+        return
     for group in args.groups:
         by_method, silent = defaultdict(list), []
         for case in GROUPS[group](args):
