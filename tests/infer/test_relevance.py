@@ -5,28 +5,42 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 
 import bayesnets as bn
-from bayesnets.infer.tuning.relevance import relevances
+from bayesnets.infer.tuning.relevance import by_least_squares, by_logistic_regression, relevances
 from tests.problems import fit, method, seeded
 
 
 def relevances_of(x, y, weights=None):
     weights = np.ones(len(x)) if weights is None else weights
-    return relevances(*(torch.tensor(np.asarray(a, float)) for a in (x, y, weights))).numpy()
+    counts = np.broadcast_to(weights[:, None], y.shape)
+    return relevances(*tensors(x, y, counts)).numpy()
+
+
+def tensors(*arrays):
+    return [torch.tensor(np.array(each, float)) for each in arrays]
+
+
+def peak_of_prior(slopes, df):
+    # Variances integrated out of Normal slopes leave Student's t, whose scale is the common one.
+    common = optimize.minimize_scalar(
+        lambda v: -stats.t.logpdf(slopes, df, scale=v**0.5).sum(), bounds=(0.01, 9)
+    ).x
+    return (df * common + slopes**2) / (df + 1)
 
 
 def test_known_slopes_give_the_variances_at_which_their_prior_peaks():
     rng = np.random.default_rng(0)
-    x, slopes = rng.uniform(-1, 1, (200_000, 4)), np.array([2.0, -1.0, 0.7, 0.5])
+    x, slopes = rng.normal(size=(200_000, 4)), np.array([2.0, -1.0, 0.7, 0.5])
     y = x @ slopes + rng.normal(size=len(x))
-    # Variances integrated out of Normal slopes leave Student's t, whose scale is the common one.
-    common = optimize.minimize_scalar(
-        lambda v: -stats.t.logpdf(slopes, 2, scale=v**0.5).sum(), bounds=(0.01, 9)
-    ).x
-    expected = 2 * common + slopes**2
-    np.testing.assert_allclose(relevances_of(x, y[:, None]), expected / expected.mean(), rtol=0.03)
+    found = by_least_squares(*tensors(x, y[:, None], np.ones(len(x))))
+    np.testing.assert_allclose(found, peak_of_prior(slopes / y.std(), 2), rtol=0.03)
+
+    labels = stats.logistic.cdf(x[:50_000] @ slopes - 1)[None]
+    found = by_logistic_regression(*tensors(x[:50_000], labels, np.ones_like(labels)))
+    np.testing.assert_allclose(found, peak_of_prior(slopes, 1), rtol=0.01)
 
 
 @given(st.integers(0, 10_000), st.integers(2, 4))
@@ -41,7 +55,7 @@ def test_weights_count_as_repeats_and_units_do_not_count(seed, classes):
 
 def test_labels_that_are_all_alike_favour_no_column():
     x = np.random.default_rng(0).normal(size=(80, 3))
-    np.testing.assert_array_equal(relevances_of(x, np.ones((80, 1))), 1)
+    np.testing.assert_allclose(relevances_of(x, np.ones((80, 1))), 1, rtol=0.01)
 
 
 def table(signal, columns, rows=120):
@@ -76,6 +90,19 @@ def test_no_column_of_noise_is_taken_for_a_signal(repeats):
     x, y, new, truth = table(lambda x: 0 * x[:, 0], 60, rows=70)
     posterior = fit(classifier(60), x.repeat(repeats, 0), y.repeat(repeats), method="ensemble")
     assert expected_loss(posterior.predict(new).probs, truth) < 1.06 * np.log(2)
+
+
+def test_a_column_that_splits_the_classes_is_told_from_those_that_follow_them():
+    rng = np.random.default_rng(0)
+    cause = rng.standard_t(2, 3150)
+    truth = stats.logistic.cdf(12 * cause)
+    y = (rng.random(3150) < truth).astype(int)
+    x = np.c_[cause, y[:, None] + 0.6 * rng.normal(size=(3150, 2)), rng.normal(size=(3150, 6))]
+    x = (x - x[:150].mean(0)) / x[:150].std(0)
+    assert relevances_of(x[:150], y[:150, None]).argmax() == 0
+    probs = fit(classifier(9), x[:150], y[:150], method="ensemble").predict(x[150:]).probs
+    peer = ridge().fit(x[:150], y[:150]).predict_proba(x[150:])
+    assert log_loss(y[150:], probs) < 0.9 * log_loss(y[150:], peer)
 
 
 def test_an_interaction_is_learned_beside_a_strong_column():

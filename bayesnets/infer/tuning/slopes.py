@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributions import Bernoulli
 from torch.overrides import TorchFunctionMode
 
 from bayesnets.infer.copies import originals_of
@@ -55,13 +56,13 @@ def _shares(
     """Return the relevances of what each linear layer reads, which may be x in another form."""
     with _LinearInputs() as seen:
         replay = density.replay(theta, rows)
-    residuals, originals = _residuals(replay.observation).cpu().double(), originals_of(rows)
-    weights = rows.weight.cpu().double() / originals.bincount()[originals]
+    (labels, counts), originals = _labels(replay.observation), originals_of(rows)
+    counts = counts * (rows.weight.cpu() / originals.bincount()[originals])[:, None]
     return {
-        name: relevances(columns.cpu().double(), residuals, weights).to(matrix)
+        name: relevances(columns.cpu().double(), labels, counts).to(matrix)
         for name, matrix in matrices.items()
         for used, columns in seen.calls
-        if torch.equal(used, matrix) and columns.shape[:-1] == weights.shape
+        if torch.equal(used, matrix) and columns.shape[:-1] == labels.shape[:-1]
         if columns.shape[1] <= _MOST_COLUMNS
     }
 
@@ -81,10 +82,13 @@ class _LinearInputs(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@torch.enable_grad()
-def _residuals(observation: Observation) -> Tensor:
-    """Return the labels less their probabilities, by row, whatever their form and masks."""
-    logits = observation.distribution.logits.detach().requires_grad_()
-    labels = type(observation.distribution)(logits=logits)
-    (slope,) = torch.autograd.grad(observation._replace(distribution=labels).by_row().sum(), logits)
-    return slope.reshape(len(slope), -1)
+def _labels(observation: Observation) -> tuple[Tensor, Tensor]:
+    """Return each class's share of each row, and how much it counts, whatever form and masks."""
+    distribution, y, *_ = observation
+    counts = observation.weighted(distribution.logits.new_ones(distribution.batch_shape))
+    if not isinstance(distribution, Bernoulli):
+        classes = torch.arange(distribution.logits.shape[-1], device=y.device)
+        y, counts = y if distribution.event_shape else y[..., None] == classes, counts[..., None]
+        y = y[..., 1:] if len(classes) == 2 else y  # the other would only say it again
+    y, counts = torch.broadcast_tensors(torch.where(counts != 0, y, 0), counts)
+    return y.reshape(len(y), -1).cpu().double(), counts.reshape(len(y), -1).cpu().double()
