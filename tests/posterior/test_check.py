@@ -6,6 +6,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from scipy import stats
 
 import bayesnets as bn
 from tests.problems import Conjugate, fit, ripple, seeded, wavy
@@ -131,6 +132,23 @@ def test_labels_that_were_learned_by_heart_are_loud_and_the_cure_beats_a_sampler
         for options in ({"method": "ensemble"}, {"method": "mclmc", "tune": False})
     )
     assert tuned > sampled  # the default prior is too wide for so few labels
+
+
+@pytest.mark.parametrize("method", ["ensemble", "laplace", "sghmc"])
+def test_a_column_that_gives_the_label_away_is_loud(method):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(150, 4))
+    y = x[:, 0] + rng.logistic(size=150) > 0
+    model = bn.BNN(seeded(bn.nn.MLP, 4, (16,), 1), bn.nn.Bernoulli())
+    honest = fit(model, x, y, method=method).check()
+    assert honest.ok
+    best = stats.bernoulli(stats.logistic.cdf(x[:, 0])).entropy().sum()
+    assert honest.table.value["loss of all held-out rows"] == pytest.approx(best, rel=0.15)
+
+    x[:, 3] = 2 * y - 1
+    _, said = warned(model, x, y, method=method)
+    assert "separable" in said
+    assert "1 new label in 50" in said
 
 
 def test_draws_that_are_needlessly_wide_are_loud():

@@ -60,6 +60,7 @@ class Tuning:
         pace = Pace.of(problem, objective.density, starts[0], training)
         weight, averages = rehearse(problem, objective, score, pace, starts, lag)
         problem.settled["data_weight"] = weight
+        problem.note(*score.findings(averages))
         return cls(problem, objective, training, score.learned_from(averages, covered), weight)
 
     def minimise(self, starts: Sequence[Tensor], shares: Tensor | None = None) -> Trained:

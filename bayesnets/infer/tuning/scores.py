@@ -12,6 +12,7 @@ from torch.distributions import StudentT
 from torch.nn.functional import one_hot
 
 from bayesnets.model.observation import Observation
+from bayesnets.posterior.checks.report import Finding
 
 # Nats by which each look is preferred to the one before it. An early look gains from stopping
 # early, which the final fit will not do.
@@ -22,6 +23,7 @@ _POOLED_ROWS = 25  # that a constant noise counts for, against the table's own
 # and how much a held-out row counts against it.
 _USUAL_WEIGHT, _DOUBT, _TRUST = 1.0, 3.0, 0.15
 _STEEPENING = 1.5  # classes that lie far apart need steep slopes: this power of a constant's excess
+_UNSEEN_ERRORS = 3.0  # the rule of three: n rows with no error still allow a rate of 3 / n
 
 
 class Averages(NamedTuple):
@@ -76,6 +78,10 @@ class Score(ABC):
         lean = _LEAN * scarcity(len(self.counts)) * torch.arange(len(errors))
         return one_hot((errors - lean).argmin(), len(errors)).to(errors)
 
+    def findings(self, averages: Averages) -> list[Finding]:
+        """Return what the held-out rows say against the fit."""
+        return []
+
     def learned_from(self, averages: Averages, covered: float) -> "Score":
         """Return the score for the final fit. ``Tuning.of`` explains ``covered``."""
         return self
@@ -125,6 +131,19 @@ class Anchored(TemperedDiscrete):
         expected = math.log(_USUAL_WEIGHT) + _STEEPENING * (errors[-1] - errors.min())
         surprise = (log_weights - expected) / math.log(_DOUBT)
         return (-_TRUST * len(self.counts) * errors - surprise.square() / 2).softmax(0)
+
+    def findings(self, averages: Averages) -> list[Finding]:
+        """See whether any label was in doubt. If none was, nothing measures the confidence."""
+        nats = -(averages.counts * averages.held_out.clamp(min=1e-6).log()).sum()
+        labels = float(averages.counts.sum())
+        trouble = (
+            "The classes are separable: every row that was held out was predicted almost for "
+            "certain. So the prior, not the data, sets how near 0 and 1 the probabilities come, "
+            f"and 1 new label in {labels / _UNSEEN_ERRORS:.0f} could still be an exception. See "
+            "that no column gives the label away; then add rows near the boundary, or state a "
+            "prior."
+        )
+        return [Finding.at_least("loss of all held-out rows", nats, _UNSEEN_ERRORS, trouble)]
 
 
 @dataclass(frozen=True)
