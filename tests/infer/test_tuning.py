@@ -316,7 +316,9 @@ def test_a_sampler_becomes_sure_of_a_clear_boundary():
     x[:, 0] += np.sign(x[:, 0]) / 2
     x, y = x / x.std(0), x[:, 0] > 0
     model = bn.BNN(seeded(bn.nn.MLP, 8, (16,), 1), bn.nn.Bernoulli())
-    pred = fit(model, x[:100], y[:100], method=method("mclmc", chains=2)).predict(x[100:])
+    with pytest.warns(bn.errors.ConvergenceWarning, match="separable"):
+        posterior = bn.fit(model, x[:100], y[:100], method=method("mclmc", chains=2), seed=0)
+    pred = posterior.predict(x[100:])
     assert -pred.log_prob(y[100:]).mean() < 0.048  # the truth has 0, and wide slopes give 0.065
 
 
