@@ -158,16 +158,17 @@ def cases_of(tables, args) -> Iterator[Case]:
             yield table_case(table, bn.nn.HeteroscedasticGaussian, 2, methods)
 
 
-# Each takes the command line's options, and yields cases.
-GROUPS = {
-    "reference posteriors": reference_posteriors,
-    "funnels": funnels,
-    "tables for choosing": partial(cases_of, small_tables.for_choosing),
-    "tables for reporting": partial(cases_of, small_tables.for_reporting),
-    "classes for choosing": partial(cases_of, partial(from_r, small_tables.CLASSES_FOR_CHOOSING)),
-    "classes for reporting": partial(cases_of, partial(from_r, small_tables.CLASSES_FOR_REPORTING)),
-    "classes by lot": partial(cases_of, partial(from_r, small_tables.CLASSES_BY_LOT)),
+TABLES = {
+    "tables for choosing": small_tables.for_choosing,
+    "tables for reporting": small_tables.for_reporting,
+    "classes for choosing": partial(from_r, small_tables.CLASSES_FOR_CHOOSING),
+    "classes for reporting": partial(from_r, small_tables.CLASSES_FOR_REPORTING),
+    "classes by lot": partial(from_r, small_tables.CLASSES_BY_LOT),
+    "classes by second lot": partial(from_r, small_tables.CLASSES_BY_SECOND_LOT),
 }
+# Each takes the command line's options, and yields cases.
+GROUPS = {"reference posteriors": reference_posteriors, "funnels": funnels}
+GROUPS |= {name: partial(cases_of, tables) for name, tables in TABLES.items()}
 
 
 def run(case: Case, method: str, seed: int) -> dict:
@@ -211,8 +212,7 @@ def control(cells: Cells, args) -> None:
         found = [table._replace(x=table.x[order], y=table.y[order]).yardstick() for order in orders]
         return np.array(found) / table.yardstick()
 
-    lists = small_tables.CLASSES_FOR_REPORTING, small_tables.CLASSES_BY_LOT
-    tables = chain(small_tables.for_reporting(args), *(from_r(each, args) for each in lists))
+    tables = chain(*(each(args) for name, each in TABLES.items() if "choosing" not in name))
     found = {t.name: cells.get(f"{t.name}, control", ratios, t) for t in tables if t.classes}
     wrong = [f"{name}, {r:.2f}" for name, each in found.items() for r in each if r > 1.1]
     print(f"Wrong in {len(wrong)} of {3 * len(found)}: {'; '.join(wrong) or 'none'}.")
