@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -44,7 +46,9 @@ def cells(rows, purity):
 def test_a_table_of_factors_is_learned_cell_by_cell(purity):
     x, y, truth = cells(300, purity)
     model = bn.BNN(seeded(bn.nn.MLP, 8, (32, 32), 1), bn.nn.Bernoulli())
-    probs = fit(model, x, y, method="ensemble").predict(x).probs[:, 1]
+    quiet = warnings.catch_warnings(action="error", category=bn.errors.ConvergenceWarning)
+    with pytest.warns(match="separable") if purity == 1 else quiet:
+        probs = bn.fit(model, x, y, method="ensemble", seed=0).predict(x).probs[:, 1]
     assert np.abs(probs - truth).mean() < 0.13  # a constant is off by 0.35 or more
 
 
