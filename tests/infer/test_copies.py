@@ -10,7 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 import bayesnets as bn
 from bayesnets.infer.copies import originals_of
 from bayesnets.model.inputs import Batch
-from tests.problems import fit, seeded
+from tests.problems import seeded
 
 
 def originals(x, y):
