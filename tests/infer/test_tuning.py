@@ -32,6 +32,7 @@ def test_the_noise_does_not_collapse_on_few_rows(name):
     growth = posterior.predict(5 * x[80:]).draw_means.std(0).mean() / pred.draw_means.std(0).mean()
     assert growth > (1.5 if name == "swag" else 2)
     assert 0.3 <= posterior.info["data_weight"] <= 1e4
+    assert "final_data_weight" not in posterior.info  # under such noise, the prior stays strong
 
 
 @pytest.mark.parametrize("name", TUNED)
@@ -75,6 +76,19 @@ def test_the_final_fit_finds_the_detail_that_its_rehearsal_found(name):
     x, y = ripple(1200)
     pred = fit(bn.BNN(network(1, 1), bn.nn.Gaussian()), *ripple(200), method=name).predict(x)
     assert pred.log_prob(y).mean() > -stats.norm(scale=0.1).entropy() - 0.3
+
+
+@pytest.mark.parametrize("name", ["ensemble", "swag"])
+def test_a_nearly_exact_line_stays_straight_at_the_edge_of_the_rows(name):
+    rng = np.random.default_rng(3)
+    x = rng.normal(size=(2100, 5))
+    line = x @ np.full(5, 5**-0.5)
+    y = line + 0.015 * rng.normal(size=2100)
+    model = bn.BNN(network(5, 2), bn.nn.HeteroscedasticGaussian())
+    posterior = fit(model, x[:100], y[:100], method=name)
+    best = stats.norm.logpdf(y, line, 0.015)[100:].mean()
+    assert posterior.predict(x[100:]).log_prob(y[100:]).mean() > best - 0.35
+    assert posterior.info["final_data_weight"] > posterior.info["data_weight"]
 
 
 def test_langevin_chains_begin_at_a_mode_that_has_not_overfitted():

@@ -103,7 +103,8 @@ class SWAG(Method):
             weight = tick.batch.weight * -log_ndtr(tick.noise[: len(tick.batch.y)])
             return -density.log_joint(theta, tick.batch._replace(weight=weight), jacobian=False)
 
-        step = adam(tuning.rescored(loss), problem.rows, lambda tick: lr * ramp(tick))
+        rescored = tuning.rescored(loss, goes_on=True)
+        step = adam(rescored, problem.rows, lambda tick: lr * ramp(tick))
         total = (self.iterates + 1) * self.thin  # the first thin steps leave the mode
         outcome = problem.runner.loop(
             density,

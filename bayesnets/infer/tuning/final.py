@@ -73,7 +73,11 @@ class Tuning:
         # It begins nearly as high as the rehearsal did, or it may miss a detail that the folds
         # found, and still claim their small noise.
         fall = min(max(30, self.score.weights[0] / self.weight), 300)
-        path = Path.of(problem, end=self.weight, fall=fall, first=0, last=0.5, decay=1)
+        if (rebound := self.score.rebound(self.weight)) > 1:
+            problem.settled["final_data_weight"] = rebound * self.weight
+        path = Path.of(
+            problem, end=self.weight, fall=fall, first=0, last=0.5, rebound=rebound, decay=1
+        )
         shares = torch.ones(len(starts), len(problem.data)) if shares is None else shares
         if isinstance(self.score, MeanAndNoise) and problem.start.is_fresh:
             size = problem.density.size
@@ -83,9 +87,10 @@ class Tuning:
         states = states_at(starts, objective, self.score, shares)
         return descend(problem, objective, step, states, pace)
 
-    def rescored(self, loss: Loss) -> Loss:
-        """Return a loss in which the rows count as they do at the end of the training."""
+    def rescored(self, loss: Loss, goes_on: bool = False) -> Loss:
+        """Return a loss at the folds' weight or, if it ``goes_on`` after ``minimise``, the last."""
         if not (score := self.score):
             return loss
         weight = self.problem.rows.new_tensor(self.weight)
+        weight = weight * score.rebound(self.weight) if goes_on else weight
         return lambda theta, tick, own: loss(theta, rescored(tick, score, weight, []), own)

@@ -17,17 +17,21 @@ from bayesnets.model.density import RescoredBatch
 from bayesnets.model.observation import Observation
 from bayesnets.runtime.feed import Step, Tick
 
+_REBOUND_AFTER, _REBOUND_FOR = 0.6, 0.1  # shares of a run
+
 
 class Path(NamedTuple):
     """The data's weight falls to ``end`` from ``fall`` times that, between two shares of a run.
 
-    ``decay`` is 1 if the step size falls to zero, and 0 if it stays.
+    Later it grows again by the factor ``rebound``. ``decay`` is 1 if the step size falls to zero,
+    and 0 if it stays.
     """
 
     end: Tensor
     fall: Tensor
     first: Tensor
     last: Tensor
+    rebound: Tensor
     decay: Tensor
 
     @classmethod
@@ -35,9 +39,11 @@ class Path(NamedTuple):
         """Return the path with these numbers, as tensors."""
         return cls(**{name: problem.rows.new_tensor(number) for name, number in numbers.items()})
 
-    def excess(self, fraction: Tensor | float) -> Tensor:
-        """Return the weight after this share of the run, over that at the end."""
-        return self.fall ** ((self.last - fraction) / (self.last - self.first)).clamp(0, 1)
+    def excess(self, fraction: Tensor) -> Tensor:
+        """Return the weight after this share of the run, over ``end``."""
+        to_fall = ((self.last - fraction) / (self.last - self.first)).clamp(0, 1)
+        risen = ((fraction - _REBOUND_AFTER) / _REBOUND_FOR).clamp(0, 1)
+        return self.fall**to_fall * self.rebound**risen
 
 
 class Member(NamedTuple):

@@ -35,9 +35,8 @@ def rehearse(
     """
     folds, (most, least) = _folds(problem), score.weights
     shares = 1 - one_hot(folds, FOLDS).T
-    path = Path.of(
-        problem, end=least, fall=most / least, first=_IDLE_LOOKS / _LOOKS, last=1, decay=0
-    )
+    idle = _IDLE_LOOKS / _LOOKS
+    path = Path.of(problem, end=least, fall=most / least, first=idle, last=1, rebound=1, decay=0)
     every = round(_LENGTH * pace.steps / _LOOKS)
     outcome = problem.runner.loop(
         objective.density,

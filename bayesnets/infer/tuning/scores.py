@@ -18,6 +18,8 @@ from bayesnets.posterior.checks.report import Finding
 # early, which the final fit will not do.
 _LEAN = 0.012
 _LEAST_NOISE = 0.1  # share of the held-out squared error that is always put down to noise
+# The largest rebound, and the share of a likelihood's own weight at which it stops.
+_MOST_REBOUND, _REBOUND_TO = 30.0, 0.25
 _POOLED_ROWS = 25  # that a constant noise counts for, against the table's own
 # A classifier's best weight where the signal is faint, the factor by which tables differ from that,
 # and how much a held-out row counts against it.
@@ -85,6 +87,10 @@ class Score(ABC):
     def learned_from(self, averages: Averages, covered: float) -> "Score":
         """Return the score for the final fit. ``Tuning.of`` explains ``covered``."""
         return self
+
+    def rebound(self, weight: float) -> float:
+        """Return the factor by which the final fit raises this weight again."""
+        return 1.0
 
     @property
     def noise(self) -> float:
@@ -205,6 +211,14 @@ class MeanAndNoise(Score):
             residuals = residuals.square().lerp(error, pooled).sqrt()
         residuals = residuals * (1 - shown / error).clamp(_LEAST_NOISE, 1).sqrt()
         return replace(self, residuals=padded(residuals).to(self.residuals))
+
+    def rebound(self, weight: float) -> float:
+        """Ease the prior where it shrinks by more than the noise, as a relaxed lasso does.
+
+        The folds want it strong, to switch needless units off. Those stay off, and the others
+        need no longer bend the function at the edge of the rows (Meinshausen, 2007).
+        """
+        return min(max(1.0, _REBOUND_TO / (weight * self.noise**2 + 1e-30)), _MOST_REBOUND)
 
     @property
     def level(self) -> Tensor:
