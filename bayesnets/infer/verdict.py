@@ -62,7 +62,7 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
     if not result.stats:
         findings += seen.check_members()
     if is_shuffled and len(rows.y) <= ROWS:
-        for check in (seen.check_signal, seen.check_width, seen.check_score):
+        for check in (seen.check_signal, seen.check_width, seen.check_score, seen.check_tails):
             findings += (found := check())
             if any(finding.problem for finding in found):  # the rest would only say it again
                 break

@@ -7,8 +7,11 @@ import pyro.distributions as dist
 import pytest
 import torch
 from scipy import stats
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import bayesnets as bn
+from bayesnets.posterior.checks.yardstick import gain_from_tails, left_out_errors
 from tests.problems import Conjugate, fit, ripple, seeded, wavy
 
 
@@ -162,6 +165,44 @@ def test_a_fit_that_takes_detail_for_noise_is_loud():
     posterior, said = warned(model, x, y, method="laplace")
     assert "nats a row less on the training rows" in said
     assert posterior.predict(x).std.mean() > 0.2  # twice the true noise
+
+
+def test_the_simple_model_is_as_good_as_least_squares_on_a_line():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(120, 20))
+    y = x @ rng.normal(size=20) / 20**0.5 + 0.01 * rng.normal(size=120)
+    theirs = y - cross_val_predict(LinearRegression(), x, y, cv=LeaveOneOut())
+    ours = left_out_errors(torch.tensor(x), torch.tensor(y)[:, None])
+    assert float(ours.std()) == pytest.approx(theirs.std(), rel=0.15)
+
+
+def test_a_vague_fit_to_a_column_that_gives_the_target_away_is_loud():
+    x = np.random.default_rng(0).normal(size=(120, 6))
+    model = bn.BNN(seeded(bn.nn.MLP, 6, (32, 32), 1), bn.nn.Gaussian())
+    posterior, said = warned(model, x, x[:, 0], method="svi")
+    assert "no column gives y away" in said
+    assert posterior.predict(x).std.mean() > 0.005  # least squares has no error at all
+
+
+def test_the_gain_from_heavy_tails_is_that_of_scipy():
+    errors = np.random.default_rng(0).standard_t([1, 3, 100], (300, 3))
+    theirs = [
+        stats.t.logpdf(e, *stats.t.fit(e, f0=3, floc=0)).mean()
+        - stats.norm.logpdf(e, *stats.norm.fit(e, floc=0)).mean()
+        for e in errors.T
+    ]
+    np.testing.assert_allclose(gain_from_tails(torch.tensor(errors)), theirs, atol=0.01)
+
+
+def test_wrong_values_under_a_gaussian_noise_are_loud_and_the_cure_works():
+    x, clean = wavy(150, noise=0.1)
+    y = clean + 12 * np.isin(np.arange(150), [10, 70])
+    net = seeded(bn.nn.MLP, 2, (16,), 1)
+    spoilt, said = warned(bn.BNN(net, bn.nn.Gaussian()), x, y, method="laplace")
+    assert "far from Gaussian" in said
+    cured = fit(bn.BNN(net, bn.nn.StudentT()), x, y, method="laplace")
+    before, after = (each.predict(x).log_prob(y).mean() for each in (spoilt, cured))
+    assert after > before + 1
 
 
 def test_a_flat_line_through_a_signal_is_loud():

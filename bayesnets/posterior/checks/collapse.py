@@ -17,15 +17,15 @@ from bayesnets.model.inputs import Batch, Inputs
 from bayesnets.model.sites import Role, Site
 from bayesnets.model.symmetry import is_network
 from bayesnets.posterior.checks.report import Finding
-from bayesnets.posterior.checks.yardstick import left_out_errors
+from bayesnets.posterior.checks.yardstick import gain_from_tails, left_out_errors
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.prediction import Predictor
-from bayesnets.predictive.families import Categorical, ClassFamily, Family, LocationScale
+from bayesnets.predictive.families import Categorical, ClassFamily, Family, LocationScale, Normal
 
 ROWS = 300  # of a table, that the simple model reads
 _DRAWS, _MANY_DRAWS = 16, 100
 _FEWEST_ROWS, _ENOUGH_ROWS, _MOST_COLUMNS = 8, 30, 200
-_SLIGHT = 0.03  # a spread, as a share of the targets'
+_SLIGHT, _EXACT = 0.03, 0.003  # spreads, as shares of the targets'
 _RAW = 10.0  # standardised targets are never this large on average
 
 
@@ -175,7 +175,7 @@ class TrainingRows:
         """See whether draws differ more on their own rows than a simple model errs on others."""
         if not (self._has_rival and self._learns_noise) or self._result.draws.count < 2:
             return []
-        errors = self._rival_variance
+        errors = self._rival_variance(_SLIGHT)
         ratio = np.sqrt(self._at["loc"].var(0).mean(0) / np.where(errors, errors, math.inf)).max()
         trouble = (
             f"The predictions are needlessly vague: the draws differ {ratio:.1f} times as much as "
@@ -186,12 +186,12 @@ class TrainingRows:
 
     def check_score(self) -> list[Finding]:
         """See whether the fit foretells its own rows worse than a simple model does unseen ones."""
-        if not (self._has_rival and self._learns_noise and self._rival_variance.all()):
+        if not (self._has_rival and self._learns_noise and self._rival_variance(_EXACT).all()):
             return []
         y = self._y.reshape(self._parameters["loc"].shape[1:])
         by_draw = self._flat(self._family.log_prob(self._parameters, y))
         own = np.logaddexp.reduce(by_draw, 0) - math.log(len(by_draw))
-        variance = self._rival_variance
+        variance = self._rival_variance(_EXACT)
         rival = -(np.square(self._errors) / variance + np.log(2 * math.pi * variance)).sum(1) / 2
         gains = ((own.sum(1) - rival) / len(variance)).clip(-10)
         least = min(-0.2, -2.5 * gains.std() / math.sqrt(len(gains)))
@@ -200,7 +200,28 @@ class TrainingRows:
             "less on the training rows than a simple model does on rows that it has not seen. "
             "Widen the network, lower any rate of dropout, or use method='mclmc'."
         )
+        if (variance <= _EXACT**2 * self._y.var(0)).any():
+            trouble += " First see that no column gives y away: it follows all but exactly from x."
         return [Finding.at_least("log score over a simple model's", gains.mean(), least, trouble)]
+
+    def check_tails(self) -> list[Finding]:
+        """See whether a normal noise has to stand for errors that a few rows all but make up."""
+        if not (self._has_rival and self._learns_noise and isinstance(self._family, Normal)):
+            return []
+        is_noisy = self._errors.std(0) > _SLIGHT * self._y.std(0)
+        # In the fit's own units, since a head for the noise may know which rows those are.
+        claimed = np.sqrt(np.square(self._at["scale"]).mean(0) + self._at["loc"].var(0))
+        errors = (self._errors / claimed)[:, is_noisy]
+        if not (errors.size and np.isfinite(errors).all()):
+            return []
+        gain = gain_from_tails(torch.from_numpy(errors)).max()
+        trouble = (
+            "The noise is far from Gaussian: a few rows make up nearly all of the error, and heavy "
+            f"tails would score {gain:.1f} nats a row more. So the intervals are too wide for most "
+            "rows, and far too narrow for the rest. Look for wrong values, take the logarithm of "
+            "skewed columns and targets, or use the likelihood StudentT."
+        )
+        return [Finding.at_most("gain from heavy tails", gain, 1, trouble)]
 
     @property
     def _may_memorise(self) -> bool:
@@ -281,10 +302,9 @@ class TrainingRows:
         y = torch.from_numpy(self._y / units)
         return left_out_errors(x.reshape(len(x), -1).cpu().double(), y).numpy() * units
 
-    @property
-    def _rival_variance(self) -> np.ndarray:
+    def _rival_variance(self, floor: float) -> np.ndarray:
         """The simple model's squared error, with a floor: exact targets would shame any fit."""
-        return np.maximum(np.square(self._errors).mean(0), _SLIGHT**2 * self._y.var(0))
+        return np.maximum(np.square(self._errors).mean(0), floor**2 * self._y.var(0))
 
     @staticmethod
     def _flat(values: np.ndarray) -> np.ndarray:

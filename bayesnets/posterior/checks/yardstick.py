@@ -4,9 +4,11 @@ import math
 
 import torch
 from torch import Tensor
+from torch.distributions import StudentT
 
-_WIDTHS = (0.15, 0.4, 1.0, 2.5)  # of the kernel, in typical distances between rows
-_RIDGES = 10.0 ** torch.arange(-5, 2.1, 0.5, dtype=torch.float64, device="cpu")
+# Of the kernel, in typical distances between rows. The last is all but a linear model.
+_WIDTHS = (0.15, 0.4, 1.0, 2.5, 15.0)
+_RIDGES = 10.0 ** torch.arange(-9, 2.1, 0.5, dtype=torch.float64, device="cpu")
 
 
 def left_out_errors(x: Tensor, y: Tensor) -> Tensor:
@@ -26,6 +28,17 @@ def left_out_errors(x: Tensor, y: Tensor) -> Tensor:
         others = [_ridge(x / (factor * width), y)[0] for factor in (0.6, 1.5)]
         errors = min([errors, *others], key=lambda errors: errors.square().sum())
     return errors
+
+
+def gain_from_tails(errors: Tensor) -> Tensor:
+    """Return the nats a row by which Student's t of 3 degrees beats a normal, for each target.
+
+    Each is centred on zero, and has the scale that suits ``errors`` best.
+    """
+    errors = errors / errors.square().mean(0).sqrt()
+    scales = torch.linspace(-6, 0, 40).to(errors).exp().view(-1, 1, 1)
+    heavy = StudentT(3.0, 0.0, scales).log_prob(errors).mean(1).amax(0)
+    return heavy + math.log(2 * math.pi * math.e) / 2
 
 
 def _ridge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
