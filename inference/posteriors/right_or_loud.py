@@ -158,6 +158,7 @@ def cases_of(tables, args) -> Iterator[Case]:
             yield table_case(table, bn.nn.HeteroscedasticGaussian, 2, methods)
 
 
+regressions = partial(from_r, has_classes=False)
 TABLES = {
     "tables for choosing": small_tables.for_choosing,
     "tables for reporting": small_tables.for_reporting,
@@ -165,6 +166,8 @@ TABLES = {
     "classes for reporting": partial(from_r, small_tables.CLASSES_FOR_REPORTING),
     "classes by lot": partial(from_r, small_tables.CLASSES_BY_LOT),
     "classes by second lot": partial(from_r, small_tables.CLASSES_BY_SECOND_LOT),
+    "regressions for choosing": partial(regressions, small_tables.REGRESSIONS_FOR_CHOOSING),
+    "regressions by lot": partial(regressions, small_tables.REGRESSIONS_BY_LOT),
 }
 # Each takes the command line's options, and yields cases.
 GROUPS = {"reference posteriors": reference_posteriors, "funnels": funnels}
