@@ -132,7 +132,8 @@ def fit(
     >>> import torch, bayesnets as bn
     >>> x = torch.linspace(-1, 1, 50)[:, None]
     >>> model = bn.BNN(bn.nn.MLP(1, (16,), 1), bn.nn.Gaussian())
-    >>> posterior = bn.fit(model, x, x.square(), method="svi", seed=0)
+    >>> y = x.square() + 0.1 * torch.randn(50, 1)
+    >>> posterior = bn.fit(model, x, y, method="svi", seed=0)
     >>> lower, upper = posterior.predict(x).interval(0.9)
     """
     stated = stated_method(method)

@@ -134,4 +134,4 @@ def test_the_widest_prior_is_on_the_decisive_column_as_the_layer_reads_it(labels
     model = bn.BNN(seeded(Reversed, 2), likelihood)
     posterior = fit(model, x, y, method=method("laplace", steps=500))
     spreads = posterior.binding.result.prior_centres["first.weight.spread"]
-    assert spreads[4] > 2 * np.delete(spreads, 4).max()
+    assert spreads[4] > 2 * np.delete(spreads.numpy(), 4).max()
