@@ -103,7 +103,7 @@ class SWAG(Method):
             weight = tick.batch.weight * -log_ndtr(tick.noise[: len(tick.batch.y)])
             return -density.log_joint(theta, tick.batch._replace(weight=weight), jacobian=False)
 
-        rescored = tuning.rescored(loss, goes_on=True)
+        rescored = tuning.rescored(loss, tuning.final_weight)
         step = adam(rescored, problem.rows, lambda tick: lr * ramp(tick))
         total = (self.iterates + 1) * self.thin  # the first thin steps leave the mode
         outcome = problem.runner.loop(

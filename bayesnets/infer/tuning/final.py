@@ -63,6 +63,11 @@ class Tuning:
         problem.note(*score.findings(averages))
         return cls(problem, objective, training, score.learned_from(averages, covered), weight)
 
+    @property
+    def final_weight(self) -> float:
+        """The weight at which ``minimise`` ends."""
+        return self.weight * self.score.rebound(self.weight) if self.score else self.weight
+
     def minimise(self, starts: Sequence[Tensor], shares: Tensor | None = None) -> Trained:
         """Train from each start. A tuned member counts each row by its ``shares``, if given."""
         problem, objective, training = self.problem, self.objective, self.training
@@ -73,8 +78,8 @@ class Tuning:
         # It begins nearly as high as the rehearsal did, or it may miss a detail that the folds
         # found, and still claim their small noise.
         fall = min(max(30, self.score.weights[0] / self.weight), 300)
-        if (rebound := self.score.rebound(self.weight)) > 1:
-            problem.settled["final_data_weight"] = rebound * self.weight
+        if (rebound := self.final_weight / self.weight) > 1:
+            problem.settled["final_data_weight"] = self.final_weight
         path = Path.of(
             problem, end=self.weight, fall=fall, first=0, last=0.5, rebound=rebound, decay=1
         )
@@ -87,10 +92,9 @@ class Tuning:
         states = states_at(starts, objective, self.score, shares)
         return descend(problem, objective, step, states, pace)
 
-    def rescored(self, loss: Loss, goes_on: bool = False) -> Loss:
-        """Return a loss at the folds' weight or, if it ``goes_on`` after ``minimise``, the last."""
+    def rescored(self, loss: Loss, weight: float) -> Loss:
+        """Return a loss in which the rows count as in a tuned run at this weight."""
         if not (score := self.score):
             return loss
-        weight = self.problem.rows.new_tensor(self.weight)
-        weight = weight * score.rebound(self.weight) if goes_on else weight
-        return lambda theta, tick, own: loss(theta, rescored(tick, score, weight, []), own)
+        fixed = self.problem.rows.new_tensor(weight)
+        return lambda theta, tick, own: loss(theta, rescored(tick, score, fixed, []), own)

@@ -213,7 +213,7 @@ class MeanAndNoise(Score):
         return replace(self, residuals=padded(residuals).to(self.residuals))
 
     def rebound(self, weight: float) -> float:
-        """Ease the prior where it shrinks by more than the noise, as a relaxed lasso does.
+        """Ease the prior again where there is little noise, as a relaxed lasso does.
 
         The folds want it strong, to switch needless units off. Those stay off, and the others
         need no longer bend the function at the edge of the rows (Meinshausen, 2007).

@@ -186,12 +186,13 @@ class TrainingRows:
 
     def check_score(self) -> list[Finding]:
         """See whether the fit foretells its own rows worse than a simple model does unseen ones."""
-        if not (self._has_rival and self._learns_noise and self._rival_variance(_EXACT).all()):
+        if not (self._has_rival and self._learns_noise):
+            return []
+        if not (variance := self._rival_variance(_EXACT)).all():
             return []
         y = self._y.reshape(self._parameters["loc"].shape[1:])
         by_draw = self._flat(self._family.log_prob(self._parameters, y))
         own = np.logaddexp.reduce(by_draw, 0) - math.log(len(by_draw))
-        variance = self._rival_variance(_EXACT)
         rival = -(np.square(self._errors) / variance + np.log(2 * math.pi * variance)).sum(1) / 2
         gains = ((own.sum(1) - rival) / len(variance)).clip(-10)
         least = min(-0.2, -2.5 * gains.std() / math.sqrt(len(gains)))
