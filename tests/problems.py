@@ -2,9 +2,12 @@
 
 import dataclasses
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import torch
 from torch import nn
 
@@ -107,3 +110,32 @@ class Conjugate(NamedTuple):
         draws = self.whitened(posterior)
         np.testing.assert_allclose(draws.mean(0), 0, atol=mean)
         np.testing.assert_allclose(np.linalg.eigvalsh(np.cov(draws.T)), 1, atol=variance)
+
+
+class Groups(NamedTuple):
+    """Three readings in each of many groups, whose two scales are known by quadrature."""
+
+    y: torch.Tensor
+
+    @classmethod
+    def of(cls, groups):
+        rng = np.random.default_rng(0)
+        return cls(torch.tensor(0.7 * rng.normal(size=groups) + rng.normal(size=(3, groups))))
+
+    def model(self):
+        one = self.y.new_ones(())
+        between, within = (pyro.sample(n, dist.HalfNormal(2 * one)) for n in ("between", "within"))
+        with pyro.plate("groups", self.y.shape[1]):
+            effect = between * pyro.sample("z", dist.Normal(0 * one, one))
+            with pyro.plate("readings", 3):
+                pyro.sample("y", dist.Normal(effect, within), obs=self.y)
+
+    def moments(self):
+        """Return the posterior mean and sd of each scale, by name."""
+        y, (between, within) = self.y.numpy(), np.mgrid[0.3:1.2:300j, 0.7:1.3:300j]
+        groups, means, variance = y.shape[1], y.mean(0), between**2 + within**2 / 3
+        log_p = -groups * np.log(within**2 * np.sqrt(variance)) - (between**2 + within**2) / 8
+        log_p -= (np.square(y - means).sum() / within**2 + means @ means / variance) / 2
+        mean = partial(np.average, weights=np.exp(log_p - log_p.max()))
+        scales = {"between": between, "within": within}
+        return {n: (mean(s), np.sqrt(mean((s - mean(s)) ** 2))) for n, s in scales.items()}

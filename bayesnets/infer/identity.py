@@ -26,6 +26,7 @@ _REACHES = (1, -1, 4, -4)  # of the far points, in unconstrained space or in a w
 _ROWS = 2**12
 # Options whose default has changed since the version that wrote a checkpoint.
 _DEFAULTS_OF_0_1 = {
+    "energy_variance=None": "energy_variance=0.001",
     "guide='auto'": "guide='mean-field'",
     "init_scale=None": "init_scale=0.003",
     "prior_scale=None": "prior_scale=1.0",

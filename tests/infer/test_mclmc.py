@@ -9,6 +9,7 @@ import torch
 import bayesnets as bn
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer import MCLMC
+from tests.problems import Groups, fit
 
 
 def test_the_default_tuning_recovers_a_conjugate_posterior():
@@ -29,6 +30,18 @@ def test_the_default_tuning_recovers_a_conjugate_posterior():
     whitened = np.linalg.solve(np.linalg.cholesky(covariance), (found - mean).T)
     np.testing.assert_allclose(whitened.mean(1), 0, atol=0.08)
     np.testing.assert_allclose(np.linalg.eigvalsh(np.cov(whitened)), 1, atol=0.12)
+
+
+def test_a_scale_that_many_latents_share_is_not_biased_unless_a_loose_target_is_stated():
+    problem = Groups.of(1000)
+    mean, sd = problem.moments()["between"]
+    usual, loose = (
+        fit(problem.model, args=(), method=method).draws["between"]
+        for method in (MCLMC(chains=4), MCLMC(chains=4, energy_variance=1e-3))
+    )
+    assert abs(usual.mean() - mean) < 0.3 * sd
+    assert usual.std() == pytest.approx(sd, rel=0.2)
+    assert loose.mean() < mean - 0.7 * sd
 
 
 def test_a_chain_that_keeps_diverging_warns():

@@ -29,7 +29,8 @@ from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
-from bayesnets.options import check_count, check_positive
+from bayesnets.model.symmetry import is_network
+from bayesnets.options import check_count, check_scales
 from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.feed import Step, Tick
 from bayesnets.runtime.hamiltonian import Frame, position
@@ -40,6 +41,7 @@ _BLOW_UP = 1e4  # a squared energy error this many times the target is undone
 _PERSISTENCE = 3.0  # L, in widths of the region seen lately, which understates a slow chain's range
 # A network's curvature changes as its chain wanders, so tuning never quite stops.
 _LEAST_RATE = 0.002
+_ENERGY_VARIANCE, _FEW_LATENTS = 1e-3, 30
 
 
 class Particle(NamedTuple):
@@ -85,7 +87,8 @@ class MCLMC(Method):
         Steps of training before each chain begins.
     energy_variance
         The target for the energy error's variance per dimension. Lower is more exact, and mixes
-        more slowly. Warm-up begins at ten times this.
+        more slowly. Warm-up begins at ten times this. None takes 0.001, but for a model of over 30
+        latent numbers that is no network, warm-up goes on to a lower one.
     precondition
         Whether each weight gets a step size of its own, from the size of its gradients.
     warmup, draws, thin, chains
@@ -104,13 +107,13 @@ class MCLMC(Method):
     draws: int = 100
     thin: int = 20
     chains: int = 8
-    energy_variance: float = 1e-3
+    energy_variance: float | None = None
     precondition: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count(self.warmup, "warmup")
-        check_positive(self.energy_variance, "energy_variance")
+        check_scales(energy_variance=self.energy_variance)
 
     def __call__(self, problem: Problem) -> FitResult:
         """Run the method."""
@@ -130,7 +133,7 @@ class MCLMC(Method):
         def run(frames: Sequence[Frame], starts: list[Tensor]) -> Progress:
             return problem.runner.loop(
                 density,
-                self._step(density),
+                self._step(problem, density),
                 list(map(begin, range(self.chains), frames, starts)),
                 steps=kept[-1],
                 noise=density.size,
@@ -148,7 +151,10 @@ class MCLMC(Method):
         history = {name: outcome.records[name] for name in ("loss", "step_size")}
         return from_chains(problem, density, thetas, stats, history)
 
-    def _step(self, density: Density) -> Step:
+    def _step(self, problem: Problem, density: Density) -> Step:
+        target = self.energy_variance or _default_energy_variance(problem, density)
+        looser = 10.0 if self.energy_variance else 10 * (_ENERGY_VARIANCE / target)
+
         def step(state: ChainState, tick: Tick) -> tuple[ChainState, dict[str, Tensor]]:
             before, (size, mean, variance, power), frame = state
             scale = (
@@ -165,7 +171,7 @@ class MCLMC(Method):
             particle, error = _integrate(density, frame, tick, start, size, scale)
 
             warmth = (1 - 2 * tick.step / self.warmup).clamp(min=0)
-            excess = error.square() / (density.size * self.energy_variance * 10**warmth)
+            excess = error.square() / (density.size * target * looser**warmth)
             is_sound = (excess < _BLOW_UP) & particle.gradient.sum().isfinite()
             undone = before._replace(velocity=_unit(tick.noise))
             particle = Particle(
@@ -191,6 +197,17 @@ class MCLMC(Method):
             }
 
         return step
+
+
+def _default_energy_variance(problem: Problem, density: Density) -> float:
+    """Return a target under which a scale that all latents share is off by a sixth of its sd.
+
+    The step inflates every latent's variance alike, by about the cube root of the target, while
+    n latents tell their common scale to 1 / √n. A network's predictions hardly feel that.
+    """
+    if is_network(density.model) or problem.start.resumes_0_1:
+        return _ENERGY_VARIANCE
+    return _ENERGY_VARIANCE * min(1, _FEW_LATENTS / density.size) ** 1.5
 
 
 def _slope(density: Density, frame: Frame, z: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
