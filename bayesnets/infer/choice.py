@@ -37,8 +37,9 @@ _MOST_FOR_NUTS = 5000  # latent numbers; it keeps every step's position
 _MOST_TIED = 2048  # latent numbers in one dense block of Laplace's
 _MANY_NUMBERS = 2e6  # in the data: NUTS then takes minutes, and few unknowns are nearly Gaussian
 _MANY_ROWS = 2000
-# Weights times rows in one gradient. Each budget is about half a minute on one core.
-_WORK_FOR_LONG_CHAINS, _WORK_FOR_SHORT_CHAINS = 2e6, 2e7
+# Weights times rows in one gradient. On one core, long chains take about half a minute at the first
+# budget, and short ones at the second.
+_WORK_FOR_LONG_CHAINS, _MOST_WORK = 2e6, 2e7
 
 
 @dataclass(frozen=True)
@@ -75,11 +76,15 @@ class Choice:
 
     def _for_a_statistical_model(self) -> Method:
         size = self._density.latent_size
+        row = sum(part[0].numel() for part in parts(self._rows.x)) if self.model.has_rows else 0
+        inputs = len(self.data) * row
         if self._can_sample() and size <= _MOST_FOR_NUTS and not self.has_validation:
-            row = sum(part[0].numel() for part in parts(self._rows.x)) if self.model.has_rows else 0
-            is_large = len(self.data) * (row + self.model.structure.width) > _MANY_NUMBERS
+            is_large = inputs + self._activations > _MANY_NUMBERS
             return Laplace() if is_large and self._suits_laplace() else NUTS()
-        return self._long_or_short_chains() or (Laplace() if self._suits_laplace() else SVI())
+        # Each row reads few latents, unless the data hold a matrix to multiply them by.
+        if self._affords_chains(self._work(0) + inputs):
+            return MCLMC()
+        return Laplace() if self._suits_laplace() else SVI()
 
     def _for_a_network(self) -> Method:
         may_tune = self.may_tune and not self.has_validation
@@ -87,39 +92,35 @@ class Choice:
             self.model.function, self._density, self.data, self.start
         ):
             return Ensemble()  # on few labels it is mostly as good as a sampler, and quicker
-        if chains := self._long_or_short_chains():
-            return chains
+        if self._affords_chains(work := self._work(len(self.data))):
+            is_quick = work <= _WORK_FOR_LONG_CHAINS
+            return MCLMC() if is_quick else MCLMC(chains=4, warmup=1000, thin=10)
         if not self.model.has_rows:
             return SVI()
         return Laplace() if len(self.data) <= _MANY_ROWS and self._suits_laplace() else Ensemble()
 
-    def _long_or_short_chains(self) -> Method | None:
-        """Return MCLMC if its tens of thousands of gradients over all rows are affordable."""
-        model, width = self.model, self.model.structure.width
-        weights = self._density.size + sum(tensor.numel() for tensor in model.constants.values())
-        # Tokens use each weight many times, which only the activations show. A general model's
-        # largest activation holds all of its rows.
-        work = max(len(self.data), 256) * weights + 32 * len(self.data) * width
-        if self._density.latent_size < 2 or work > _WORK_FOR_SHORT_CHAINS:
-            return None
-        if not (self._can_sample() and self._compiles()):
-            return None
-        return MCLMC() if work <= _WORK_FOR_LONG_CHAINS else MCLMC(chains=4, warmup=1000, thin=10)
+    def _work(self, uses: int) -> int:
+        """Estimate the cost of a gradient that uses each weight so often."""
+        constants = sum(tensor.numel() for tensor in self.model.constants.values())
+        # Tokens use each weight many times, which only the activations show.
+        return max(uses, 256) * (self._density.size + constants) + 32 * self._activations
 
-    def _can_sample(self) -> bool:
-        return isinstance(self.data, Table) and self.model.structure.is_repeatable
-
-    def _compiles(self) -> bool:
+    def _affords_chains(self, work: int) -> bool:
+        """Tell whether tens of thousands of gradients over all rows compile, and are cheap."""
         model, density = self.model, self._density
-        is_slow = model.structure.convolves or model.running_statistics
-        if self.engine != "auto" or is_slow:
+        if work > _MOST_WORK or density.latent_size < 2 or not self._can_sample():
+            return False
+        if self.engine != "auto" or model.structure.convolves or model.running_statistics:
             return self.engine == "compiled"
         try:
             with torch.no_grad():
-                trace(lambda theta: [density.log_joint(theta, self._rows)], [self._theta])
+                tape = trace(lambda theta: [density.log_joint(theta, self._rows)], [self._theta])
         except FAILURES:
             return False
-        return True
+        return sum(tensor.numel() for tensor in tape.constants) <= _MOST_WORK  # data in a closure
+
+    def _can_sample(self) -> bool:
+        return isinstance(self.data, Table) and self.model.structure.is_repeatable
 
     @torch.enable_grad()
     def _suits_laplace(self) -> bool:
@@ -135,6 +136,11 @@ class Choice:
         except FAILURES:
             return False
         return not anatomy.parents and anatomy.count(anatomy.coupled) <= _MOST_TIED
+
+    @property
+    def _activations(self) -> int:
+        """Numbers in the largest tensor, over all rows. A general model's holds them all."""
+        return self.model.structure.width * (len(self.data) if self.model.has_rows else 1)
 
     @cached_property
     def _density(self) -> Density:

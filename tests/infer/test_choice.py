@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnets as bn
 from bayesnets.infer.choice import Choice
-from tests.problems import brief, fit, seeded, small_bnn, wavy
+from tests.problems import Groups, brief, fit, seeded, small_bnn, wavy
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnets.errors.ConvergenceWarning")
 X, Y = (torch.tensor(a).float() for a in wavy(40))
@@ -68,6 +68,11 @@ def no_prior(x, y=None):
         pyro.sample("y", dist.Normal(x @ w, 0.5), obs=y)
 
 
+def many_columns():
+    w = pyro.sample("w", dist.Normal(torch.zeros(6000), 1).to_event(1))
+    pyro.sample("y", dist.Normal(torch.eye(3500, 6000) @ w, 1.0).to_event(1), obs=torch.zeros(3500))
+
+
 def indexed(x, y=None):
     no_prior(x + bn.nn.epistemic_index(2), y)
 
@@ -98,10 +103,16 @@ def rows(n):
     return dict(zip("xy", (torch.tensor(a).float() for a in wavy(n)), strict=True))
 
 
+def given(*args):
+    return {"x": None, "y": None, "args": args}
+
+
 CASES = {
     "a line": (line, {}, "nuts"),
     "a linear module": (bn.BNN(nn.Linear(2, 1), bn.nn.Gaussian()), {}, "nuts"),
     "a latent for each row": (random_effects, {}, "nuts"),
+    "thousands of groups": (Groups.of(6000).model, given(), "mclmc"),
+    "thousands of columns, outside the arguments": (many_columns, given(), "svi"),
     "a line, with validation": (line, {"validation": (X, Y)}, "mclmc"),
     "one latent, with validation": (level, {"validation": (X, Y)}, "laplace"),
     "a line, from a loader": (line, loader(), "laplace"),
@@ -114,7 +125,8 @@ CASES = {
     "a classifier that is not to be tuned": (classifier(), LABELS | {"tune": False}, "mclmc"),
     "a classifier with a stated prior": (classifier(prior=bn.nn.NormalPrior()), LABELS, "mclmc"),
     "a network written by hand": (by_hand, {}, "mclmc"),
-    "a network, given args": (by_hand, {"x": None, "y": None, "args": (X, Y)}, "mclmc"),
+    "a network, given args": (by_hand, given(X, Y), "mclmc"),
+    "a network, given args of many rows": (by_hand, given(*rows(1000).values()), "mclmc"),
     "a network with no prior": (network(prior=lambda *_: None), {}, "ensemble"),
     "a network, eagerly": (network(), {"engine": "eager"}, "laplace"),
     "a network that cannot be compiled": (network(Branching()), {}, "laplace"),
