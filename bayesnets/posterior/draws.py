@@ -63,14 +63,14 @@ class FactoredNormal:
                 torch.add(self.mean, self._offsets(seed, some), out=out)
         return draws
 
-    def _offsets(self, seed: int, numbers: np.ndarray) -> Tensor:
-        size, rank = len(self.mean), 0 if self.factor is None else self.factor.shape[1]
-        noise = self.mean.new_empty(len(numbers), size + rank)
-        # Files hold the seed, and NumPy promises that this generator's stream will never change.
-        generator = np.random.RandomState(0)
-        for row, number in zip(noise, numbers, strict=True):
-            generator.seed([seed, number])
-            row.copy_(torch.from_numpy(generator.standard_normal(size + rank)))
+    @property
+    def noise_size(self) -> int:
+        """How many standard normal numbers make one draw."""
+        return len(self.mean) + (0 if self.factor is None else self.factor.shape[1])
+
+    def spread_(self, noise: Tensor) -> Tensor:
+        """Turn noise, ``(draws, noise_size)``, into offsets from the mean, in its own memory."""
+        size = len(self.mean)
         offsets = noise[:, :size]
         if self.deflation is not None:
             offsets.addmm_(offsets @ self.deflation, self.deflation.T, alpha=-1)
@@ -80,6 +80,15 @@ class FactoredNormal:
         if self.factor is not None:
             offsets.addmm_(noise[:, size:], self.factor.T)
         return offsets
+
+    def _offsets(self, seed: int, numbers: np.ndarray) -> Tensor:
+        noise = self.mean.new_empty(len(numbers), self.noise_size)
+        # Files hold the seed, and NumPy promises that this generator's stream will never change.
+        generator = np.random.RandomState(0)
+        for row, number in zip(noise, numbers, strict=True):
+            generator.seed([seed, number])
+            row.copy_(torch.from_numpy(generator.standard_normal(self.noise_size)))
+        return self.spread_(noise)
 
 
 @dataclass(frozen=True)

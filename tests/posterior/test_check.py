@@ -6,13 +6,14 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import bayesnets as bn
 from bayesnets.posterior.checks.yardstick import gain_from_tails, left_out_errors
-from tests.problems import Conjugate, fit, ripple, seeded, wavy
+from tests.problems import Conjugate, Groups, fit, ripple, seeded, wavy
 
 
 def warned(*args, **options):
@@ -92,6 +93,32 @@ def test_correlations_that_a_guide_leaves_out_are_loud():
     _, said = warned(problem.model, problem.x, problem.y, method=bn.infer.SVI(guide="mean-field"))
     assert "misstate the posterior" in said
     assert fit(problem.model, problem.x, problem.y, method="laplace").check().ok
+
+
+@pytest.mark.parametrize("method", ["svi", "ivon", "ensemble", "guide"])
+def test_a_wrong_scale_among_too_many_latents_for_importance_weights_is_loud(method):
+    problem = Groups.of(400)
+    method = bn.infer.SVI(guide=AutoNormal(problem.model)) if method == "guide" else method
+    posterior, said = warned(problem.model, args=(), method=method)
+    assert "misstate" in said
+    assert posterior.draws["between"].std() < 0.75 * problem.moments()["between"][1]
+
+
+@pytest.mark.parametrize("guide", ["mean-field", "Pyro's"])
+@pytest.mark.parametrize("correlation", [0.0, 0.8])
+def test_a_newton_step_misses_by_the_correlation_that_was_left_out(guide, correlation):
+    def pairs():
+        first = pyro.sample("first", dist.Normal(0.0, 1.0).expand([200]).to_event(1))
+        given = dist.Normal(correlation * first, (1 - correlation**2) ** 0.5).to_event(1)
+        pyro.sample("second", given)
+        pyro.factor("nothing", torch.zeros(()))
+
+    method = bn.infer.SVI(guide=AutoNormal(pairs) if guide == "Pyro's" else guide)
+    report = fit(pairs, args=(), method=method, may_misstate=True).check()
+    miss = report.table.value["miss of a Newton step, in sds"]
+    expected = correlation * stats.halfnorm.mean()  # of each latent; the worst of 400 is reported
+    assert expected <= miss < 1.5 * expected + 0.15
+    assert report.ok == (not correlation)
 
 
 def test_the_labels_of_a_mixture_raise_no_alarm():

@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 from torch.distributions import transform_to
 
+from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.infer import collect
 from bayesnets.infer.approximation import check_guide
 from bayesnets.infer.methods.svi.noise import SuppliedNoise, draw, passes_gradients
@@ -74,7 +76,7 @@ def fit_pyro_guide(
     layout = Layout((points | program.sites).values(), model.dtype, model.device)
 
     def sample(
-        vector: Tensor, batch: Batch, subsample: bool = subsamples
+        vector: Tensor, batch: Batch, subsample: bool
     ) -> tuple[dict[str, Tensor], dict[str, Statement]]:
         """Return the model's sites and plates' indices, and the guide's continuous statements."""
         values = {
@@ -89,20 +91,23 @@ def fit_pyro_guide(
         }
         return {name: values[name] for name in points} | drawn | replay.indices, own
 
+    def cost_of(vector: Tensor, batch: Batch, subsample: bool, noise: Tensor) -> tuple[Tensor, Any]:
+        """Return log q - log p at one draw, and log q of the sites that pass no gradients."""
+        with SuppliedNoise(noise):
+            values, own = sample(vector, batch, subsample)
+            layers = Layers(model.constants, density.adapting)
+            replay = model.run(values, batch.x, batch.y, layers=layers)
+        terms = {name: statement.log_prob().sum() for name, statement in own.items()}
+        log_q = sum(term.detach() if n in scored else term for n, term in terms.items())
+        score = sum(own[n].distribution.log_prob(own[n].value).sum() for n in scored)
+        log_prior = density.other_log_prior(replay) + sum(
+            replay.latents[name].log_prob().sum() for name in sorted(density.gaussian)
+        )
+        return log_q - log_prior - density.log_likelihood(replay, batch), score
+
     def loss(vector: Tensor, tick: Tick, member: Any) -> Tensor:
-        costs, scores = [], list[Any]()
-        for noise in tick.noise.reshape(particles, counter.used):
-            with SuppliedNoise(noise):
-                values, own = sample(vector, tick.batch)
-                layers = Layers(model.constants, density.adapting)
-                replay = model.run(values, tick.batch.x, tick.batch.y, layers=layers)
-            terms = {name: statement.log_prob().sum() for name, statement in own.items()}
-            log_q = sum(term.detach() if n in scored else term for n, term in terms.items())
-            scores.append(sum(own[n].distribution.log_prob(own[n].value).sum() for n in scored))
-            log_prior = density.other_log_prior(replay) + sum(
-                replay.latents[name].log_prob().sum() for name in sorted(density.gaussian)
-            )
-            costs.append(log_q - log_prior - density.log_likelihood(replay, tick.batch))
+        at = partial(cost_of, vector, tick.batch, subsamples)
+        costs, scores = zip(*map(at, tick.noise.reshape(particles, counter.used)), strict=True)
         cost = torch.stack(costs)
         if not scored:
             return cost.mean()
@@ -123,10 +128,21 @@ def fit_pyro_guide(
             found.append(flattened(density, values, rows, others))
             log_q.append(float(sum(statement.log_prob().sum() for statement in own.values())))
     thetas, latent = torch.stack(found), density.holding_points(found[0])
+
+    with SuppliedNoise(None) as needed:  # more than in training, if plates were subsampled
+        sample(vector, rows, subsample=False)
+
+    def slopes(count: int) -> Tensor:
+        at = partial(cost_of, vector, problem.data.everything(), False)
+        noise = (problem.seed / "newton").normal(count, needed.used, like=vector)
+        return torch.stack([value_and_grad(lambda z: at(z)[0], each)[1] for each in noise])
+
     # A point estimate claims no spread, and a scaled statement has no density.
     is_scaled = any(each.weight is not None for each in own.values())
     if thetas[:, : latent.size].diff(dim=0).any(0).all() and not is_scaled:
-        check_guide(problem, latent, thetas[:, : latent.size], thetas.new_tensor(log_q), history)
+        weighed = thetas[:, : latent.size], thetas.new_tensor(log_q)
+        is_smooth = needed.used and not scored
+        check_guide(problem, latent, *weighed, history, slopes if is_smooth else None)
     state = {"pyro guide": vector}
     return collect.from_vectors(problem, latent, thetas[:, : latent.size], history, state=state)
 
