@@ -79,7 +79,7 @@ class Choice:
         row = sum(part[0].numel() for part in parts(self._rows.x)) if self.model.has_rows else 0
         inputs = len(self.data) * row
         if self._can_sample() and size <= _MOST_FOR_NUTS and not self.has_validation:
-            is_large = inputs + self._activations > _MANY_NUMBERS
+            is_large = inputs + self.model.activations(len(self.data)) > _MANY_NUMBERS
             return Laplace() if is_large and self._suits_laplace() else NUTS()
         # Each row reads few latents, unless the data hold a matrix to multiply them by.
         if self._affords_chains(self._work(0) + inputs):
@@ -103,7 +103,8 @@ class Choice:
         """Estimate the cost of a gradient that uses each weight so often."""
         constants = sum(tensor.numel() for tensor in self.model.constants.values())
         # Tokens use each weight many times, which only the activations show.
-        return max(uses, 256) * (self._density.size + constants) + 32 * self._activations
+        activations = self.model.activations(len(self.data))
+        return max(uses, 256) * (self._density.size + constants) + 32 * activations
 
     def _affords_chains(self, work: int) -> bool:
         """Tell whether tens of thousands of gradients over all rows compile, and are cheap."""
@@ -136,11 +137,6 @@ class Choice:
         except FAILURES:
             return False
         return not anatomy.parents and anatomy.count(anatomy.coupled) <= _MOST_TIED
-
-    @property
-    def _activations(self) -> int:
-        """Numbers in the largest tensor, over all rows. A general model's holds them all."""
-        return self.model.structure.width * (len(self.data) if self.model.has_rows else 1)
 
     @cached_property
     def _density(self) -> Density:

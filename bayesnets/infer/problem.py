@@ -68,6 +68,11 @@ class Problem:
         """The data's total weight. A tensor, because a number would be compiled into the step."""
         return self.density.prior_mean.new_tensor(self.data.total_weight)
 
+    @property
+    def activations(self) -> int:
+        """Numbers in the model's largest tensor, on all the rows."""
+        return self.model.activations(len(self.data))
+
     def with_only(self, varying: Collection[str]) -> "Problem":
         """Return the problem to go on with, if all other sites will stay at their start."""
         return self.narrow(self, varying) if self.narrow else self

@@ -184,6 +184,10 @@ class BoundModel:
         is_fixed = not site.is_latent or name in self.shortcuts.fixed_priors
         return not is_fixed and (has_bounds or name in self._after_branch)
 
+    def activations(self, rows: int) -> int:
+        """Return the numbers in the largest activation. A general model's has all its rows."""
+        return self.structure.width * (rows if self.has_rows else 1)
+
     def rows_per_pass(self, numbers: int = NUMBERS_AT_ONCE) -> int:
         """Return how many rows keep the largest activation within that many numbers."""
         return max(1, numbers // self.structure.width) if self.shortcuts.chunks else 2**62
