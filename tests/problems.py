@@ -76,6 +76,14 @@ def wavy(n, seed=0, noise=0.2):
     return x, np.sin(x[:, 0]) + 0.5 * x[:, 1] + noise * rng.normal(size=n)
 
 
+def noisy_columns(rows):
+    """Twenty columns, a target whose noise of 0.7 is half its variance, and the signal."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, 20))
+    signal = 0.8 * np.tanh(x[:, 0] + x[:, 1]) + 0.3 * x[:, 2] + 0.3 * x[:, 3] * x[:, 4]
+    return x, signal + 0.7 * rng.normal(size=rows), signal
+
+
 class Conjugate(NamedTuple):
     """Linear regression with correlated inputs, known noise and a Normal prior."""
 

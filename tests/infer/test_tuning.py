@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss
 
 import bayesnets as bn
 from bayesnets.infer.tuning.scores import Anchored
-from tests.problems import fit, method, ripple, seeded, wavy
+from tests.problems import fit, method, noisy_columns, ripple, seeded, wavy
 
 TUNED = ["svi", "dropout", "ensemble", "laplace", "swag", "ivon", "epinet", "hypermodel"]
 
@@ -33,6 +33,26 @@ def test_the_noise_does_not_collapse_on_few_rows(name):
     assert growth > (1.5 if name == "swag" else 2)
     assert 0.3 <= posterior.info["data_weight"] <= 1e4
     assert "final_data_weight" not in posterior.info  # under such noise, the prior stays strong
+
+
+@pytest.mark.parametrize("scale", [None, 0.35])
+def test_laplace_on_a_deep_network_claims_the_error_that_it_makes(scale):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(1100, 6))
+    y = np.sin(x[:, 0]) + x[:, 1] * x[:, 2] / 2 + 0.2 * rng.normal(size=1100)
+    model = bn.BNN(seeded(bn.nn.MLP, 6, (24,) * 5, 1, activation="relu"), bn.nn.Gaussian(scale))
+    pred = fit(model, x[:100], y[:100], method="laplace").predict(x[100:])
+    assert 0.65 < np.mean((y[100:] - pred.mean) ** 2 / pred.std**2) < 1.4
+
+
+@pytest.mark.parametrize(("name", "rows"), [("auto", 2500), ("svi", 5000), ("swag", 5000)])
+def test_thousands_of_rows_are_not_learned_by_heart(name, rows):
+    x, y, signal = noisy_columns(rows + 2000)
+    model = bn.BNN(seeded(bn.nn.MLP, 20, (128, 64), 1, activation="relu"), bn.nn.Gaussian())
+    pred = fit(model, x[:rows], y[:rows], method=name).predict(x[rows:])
+    assert pred.log_prob(y[rows:]).mean() > stats.norm.logpdf(y, signal, 0.7)[rows:].mean() - 0.12
+    lower, upper = pred.interval(0.9)
+    assert 0.86 < np.mean((lower < y[rows:]) & (y[rows:] < upper)) < 0.94
 
 
 @pytest.mark.parametrize("name", TUNED)

@@ -21,13 +21,17 @@ _LENGTH = 0.6  # of the run, as a share of an untuned fit's
 
 @dataclass(frozen=True)
 class Tuning:
-    """How a method is to train. With no ``score``, that is as the model says."""
+    """How a method is to train. With no ``score``, that is as the model says.
+
+    ``noise_share`` is the part of the folds' squared error that the noise accounts for, if known.
+    """
 
     problem: Problem
     objective: Objective
     training: Training
     score: Score | None = None
     weight: float = 1.0
+    noise_share: float = 0.0
 
     @classmethod
     def of(
@@ -61,7 +65,8 @@ class Tuning:
         weight, averages = rehearse(problem, objective, score, pace, starts, lag)
         problem.settled["data_weight"] = weight
         problem.note(*score.findings(averages))
-        return cls(problem, objective, training, score.learned_from(averages, covered), weight)
+        score = score.learned_from(averages, covered)
+        return cls(problem, objective, training, score, weight, score.noise_share(averages))
 
     @property
     def final_weight(self) -> float:

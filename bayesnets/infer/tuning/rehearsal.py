@@ -13,7 +13,7 @@ from bayesnets.infer.copies import originals_of
 from bayesnets.infer.optimiser import AdamState, Objective, Pace
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.path import Path, states_at, step_along
-from bayesnets.infer.tuning.scores import Averages, Score
+from bayesnets.infer.tuning.scores import Averages, Score, scarcity
 from bayesnets.runtime.loop import Callback
 
 FOLDS, _LOOKS = 4, 20
@@ -49,13 +49,28 @@ def rehearse(
         callback=Callback(range(every, every * _LOOKS + 1, every), _keep_sums),
     )
     sums = torch.stack([torch.stack(memory) for memory in outcome.memories], 1).cpu().double()
-    windows = sums[:, :, : len(folds)].diff(dim=0)[_IDLE_LOOKS - 2 :]
+    windows = _latest(sums[:, :, : len(folds)])[_IDLE_LOOKS - 1 :]
+    # A table that takes several looks to go through is seen as it was half that time ago.
+    lag += max(0, len(folds) / (every * (pace.batch_size or len(folds))) - 1) / 2
     averages = [_averages(window, folds, score.counts.cpu().double()) for window in windows]
-    errors = sums.new_tensor([score.error(each) for each in averages])
+    errors = _without_early_stopping(score, averages)
     looks = _IDLE_LOOKS + torch.arange(len(errors)) - score.lag - lag
     log_weights = (least * path.excess(looks.to(path.end) / _LOOKS)).log().to(errors)
     belief = score.belief(errors, log_weights)
     return float((belief @ log_weights).exp()), averages[belief.argmax()]
+
+
+def _without_early_stopping(score: Score, averages: list[Averages]) -> Tensor:
+    """Return each look's held-out error, less any luck that a longer run would not have.
+
+    On many rows, the folds go on learning them by heart until the prior stops that. A weaker prior
+    only seemed better than that one because its look came sooner.
+    """
+    own = [score.error(each._replace(held_out=each.in_sample)) for each in averages]
+    errors = averages[0].held_out.new_tensor([score.error(each) for each in averages])
+    learned = own.index(min(own))
+    settled = torch.cat([errors[:learned].clamp(min=errors[learned]), errors[learned:]])
+    return settled.lerp(errors, scarcity(len(score.counts)))
 
 
 def _folds(problem: Problem) -> Tensor:
@@ -73,6 +88,14 @@ def _folds(problem: Problem) -> Tensor:
 
 def _keep_sums(memory: list[Tensor] | None, state: AdamState) -> list[Tensor]:
     return [*(memory or []), state.member.sums]
+
+
+def _latest(sums: Tensor) -> list[Tensor]:
+    """Return what each look added to the sums. A row that it did not visit keeps what it had."""
+    windows = [sums[0]]
+    for added in sums.diff(dim=0):
+        windows.append(torch.where(added[:, :, :1] > 0, added, windows[-1]))
+    return windows
 
 
 def _averages(sums: Tensor, folds: Tensor, counts: Tensor) -> Averages:

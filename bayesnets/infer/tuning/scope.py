@@ -11,7 +11,7 @@ from bayesnets.infer.tuning.scores import (
     Anchored,
     MeanAndNoise,
     Score,
-    Tempered,
+    StatedNoise,
     TemperedDiscrete,
 )
 from bayesnets.model.density import Density
@@ -21,8 +21,10 @@ from bayesnets.nn.bnn import BNN
 from bayesnets.nn.units import InUnits
 from bayesnets.runtime.data import Data, Table
 
-_ROWS = range(12, 2001)
-_MOST_WEIGHTS = 100_000
+_FEWEST_ROWS, _MOST_COLUMNS = 12, 200
+# The most rows and weights: for columns of numbers, and for pixels or tokens. With more rows, a
+# default run sees each only some twenty times, which is too few to learn it by heart.
+_MOST_OF_COLUMNS, _MOST_OF_OTHERS = (12_000, 1_000_000), (2000, 100_000)
 _ROWS_PER_WEIGHT = 3  # with more, a network cannot overfit, and the default prior hardly matters
 _CONTINUOUS = likelihoods.Gaussian, likelihoods.HeteroscedasticGaussian, likelihoods.StudentT
 _CLASSES = likelihoods.Bernoulli, likelihoods.Categorical
@@ -50,7 +52,7 @@ def first_score(problem: Problem) -> Score:
     if type(likelihood) in _DISCRETE:
         return TemperedDiscrete(counts)
     if getattr(likelihood, "scale", None):
-        return Tempered(counts)
+        return StatedNoise(counts, observation.distribution.scale[0])
     return MeanAndNoise.of(observation, counts)
 
 
@@ -67,15 +69,18 @@ def _likelihood(function: Callable) -> object:
 def _is_open(function: Callable, density: Density, data: Data, start: Start) -> bool:
     if not isinstance(function, BNN) or start.is_trained or start.resumes_0_1:
         return False
-    if not isinstance(data, Table) or len(data) not in _ROWS:
+    if not isinstance(data, Table) or len(data) < _FEWEST_ROWS:
         return False
-    model = density.model
+    model, x = density.model, parts(data.rows.x)
     is_unstated = {name in function.unstated for name, prior in function.priors.items() if prior}
     matrices = density.names(lambda site: site.is_weight and len(site.shape) > 1)
     fixed = *density.held.values(), *model.constants.values()
     weights = density.size + sum(tensor.numel() for tensor in fixed)
-    is_table = all(part.ndim <= 2 for part in parts(data.rows.x))
-    is_small = is_table and weights <= _MOST_WEIGHTS and not model.structure.convolves
+    is_table = all(part.ndim <= 2 for part in x) and not model.structure.convolves
+    is_narrow = sum(part[0].numel() for part in x) <= _MOST_COLUMNS
+    has_columns = is_narrow and any(part.is_floating_point() for part in x)
+    most_rows, most_weights = _MOST_OF_COLUMNS if has_columns else _MOST_OF_OTHERS
     trained = sum(site.start.numel() for site in density.sites.values() if site.is_weight)
-    is_small = is_small and len(data) <= _ROWS_PER_WEIGHT * trained
-    return is_unstated == {True} and len(matrices) > 1 and is_small and model.shortcuts.minibatches
+    is_small = weights <= most_weights and len(data) <= min(most_rows, _ROWS_PER_WEIGHT * trained)
+    is_network = len(matrices) > 1 and model.shortcuts.minibatches
+    return is_unstated == {True} and is_network and is_table and is_small

@@ -44,6 +44,11 @@ class Averages(NamedTuple):
         """Average over the rows."""
         return (self.counts * terms).sum(0) / self.counts.sum(0).clamp(min=1e-30)
 
+    def share_of_error(self, level: Tensor) -> float:
+        """Return how much of the held-out squared error a noise of this sd accounts for."""
+        error = self.mean(self.held_out.square()).clamp(min=1e-30)
+        return float((level.cpu().square() / error).clamp(max=1).mean())
+
 
 @dataclass(frozen=True)
 class Score(ABC):
@@ -88,6 +93,10 @@ class Score(ABC):
         """Return the score for the final fit. ``Tuning.of`` explains ``covered``."""
         return self
 
+    def noise_share(self, averages: Averages) -> float:
+        """Return the share of the held-out squared error that is noise, or 0 if it is unknown."""
+        return 0.0
+
     def rebound(self, weight: float) -> float:
         """Return the factor by which the final fit raises this weight again."""
         return 1.0
@@ -99,7 +108,7 @@ class Score(ABC):
 
 
 class Tempered(Score):
-    """The likelihood to the power of the weight. A stated noise is judged by its residuals."""
+    """The likelihood to the power of the weight."""
 
     weights = 300, 0.03
 
@@ -108,8 +117,19 @@ class Tempered(Score):
         return weight * observation.by_row()
 
 
+@dataclass(frozen=True)
+class StatedNoise(Tempered):
+    """For a noise of known ``level``, by target. It is judged by its residuals."""
+
+    level: Tensor
+
+    def noise_share(self, averages: Averages) -> float:
+        """Compare the level with the error."""
+        return averages.share_of_error(self.level)
+
+
 class TemperedDiscrete(Tempered):
-    """The same for classes and counts, which are judged by their probabilities."""
+    """For classes and counts, which are judged by their probabilities."""
 
     weights = 40, 0.04  # beyond, rows that happen to be separable would reward any confidence
 
@@ -211,6 +231,10 @@ class MeanAndNoise(Score):
             residuals = residuals.square().lerp(error, pooled).sqrt()
         residuals = residuals * (1 - shown / error).clamp(_LEAST_NOISE, 1).sqrt()
         return replace(self, residuals=padded(residuals).to(self.residuals))
+
+    def noise_share(self, averages: Averages) -> float:
+        """Compare the learned level with the error."""
+        return averages.share_of_error(self.level)
 
     def rebound(self, weight: float) -> float:
         """Ease the prior again where there is little noise, as a relaxed lasso does.

@@ -97,6 +97,12 @@ class Evidence:
 
         return factors.new_tensor(minimize(loss, [0.0, 0.0], jac=True, bounds=bounds).x)
 
+    def leverage(self, factors: Tensor) -> float:
+        """Return the number of parameters that the data determine, for each target."""
+        pairs = zip(self.curvature.tunable, self._precisions(factors), strict=False)
+        determined = sum((1 - factors[0].exp() * s.prior / total).sum() for s, total in pairs)
+        return float(determined / self.curvature.targets)
+
     def gaussian(self, factors: Tensor) -> FactoredNormal:
         """Return the approximation under these factors. Its draws come in mirrored pairs."""
         mean, scale = self.theta.clone(), torch.empty_like(self.theta)

@@ -16,7 +16,7 @@ from bayesnets.infer.methods.laplace.dense import MOST_LATENTS, check_gaussian, 
 from bayesnets.infer.methods.laplace.evidence import Evidence, Noise, find_noise
 from bayesnets.infer.methods.laplace.newton import polish
 from bayesnets.infer.methods.laplace.plan import Plan, choose_sites, make_plan
-from bayesnets.infer.methods.laplace.prior_floor import floored
+from bayesnets.infer.methods.laplace.prior_floor import floored, within_held_out_error
 from bayesnets.infer.optimiser import Objective, Trained, Training, fit_likelihood
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning import Tuning
@@ -58,9 +58,9 @@ class Laplace(Method):
         Whether the marginal likelihood sets a learned noise, and one factor on the weights' prior
         precision. None tunes the noise, and the prior if it is ``BNN``'s default, but stops
         short of washing out a classifier; on a small table, cross-validation sets the mode and the
-        noise instead. True rescales Normal priors that you stated too, and for a last layer
-        follows the evidence all the way. A fixed noise is always kept. ``fit(tune=False)`` turns
-        None into False.
+        noise instead, and bounds the width. True rescales Normal priors that you stated too, and
+        for a last layer follows the evidence all the way. A fixed noise is always kept.
+        ``fit(tune=False)`` turns None into False.
     linearised
         Whether a draw is the model expanded to first order around the mode, which is the model
         that the curvature describes. Without this, draws of hidden layers predict badly.
@@ -161,6 +161,8 @@ class Laplace(Method):
 
         if tunes_prior and isinstance(anatomy.fisher.family, ClassFamily):
             factors = floored(problem, factors, build, self._share_to_keep(density, tuning))
+        elif tunes_prior and tuning.noise_share:
+            factors = within_held_out_error(evidence, factors, tuning.noise_share)
         result = build(factors, self._draws(density))
         if not tunes_prior:  # or else the density is no longer the one that was approximated
             check_approximation(problem, density, evidence.gaussian(factors), history)

@@ -1,9 +1,13 @@
-"""Keep a tuned prior from washing out a classifier.
+"""Keep a tuned prior from washing out the predictions.
 
 The evidence sets the prior's precision to (parameters the rows determine) / |weights|². Rows that
-the network is sure of have almost no curvature, so for a good fit, or for weights that were learned
-from far more rows than these, that is tiny. The logits of unlikely classes then swing freely, and
-one of them wins in each draw. The true posterior has no such draws: the training rows forbid them.
+a classifier is sure of have almost no curvature, so for a good fit, or for weights that were
+learned from far more rows than these, that is tiny. The logits of unlikely classes then swing
+freely, and one of them wins in each draw. The true posterior has no such draws: the training rows
+forbid them.
+
+A deep, wide or normalised regression network can be as vague. Its linearised form is then free to
+pass through every row, and says little of any other, though the mode itself predicts them well.
 """
 
 import math
@@ -12,6 +16,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
+from bayesnets.infer.methods.laplace.evidence import Evidence
 from bayesnets.infer.problem import Problem
 from bayesnets.posterior.checks.report import Finding
 from bayesnets.posterior.draws import FitResult
@@ -19,6 +24,20 @@ from bayesnets.posterior.prediction import Predictor
 from bayesnets.predictive.families import ClassFamily
 
 _DRAWS, _ROUNDS = 16, 4
+_SLACK = 1.1  # by which the claimed squared error may exceed the folds'
+_RISES = [step / 10 for step in range(150)]  # in the log of the precision
+
+
+def within_held_out_error(evidence: Evidence, factors: Tensor, noise_share: float) -> Tensor:
+    """Raise the prior's precision until a new row's variance is the squared error of the folds.
+
+    For a row that was left out, that variance is the noise's over one minus the row's leverage.
+    """
+    for rise in _RISES:
+        found = factors + factors.new_tensor([rise, 0])
+        if noise_share <= _SLACK * (1 - evidence.leverage(found)):
+            break
+    return found
 
 
 def floored(
