@@ -13,7 +13,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import bayesnets as bn
 from bayesnets.posterior.checks.yardstick import gain_from_tails, left_out_errors
-from tests.problems import Conjugate, Groups, fit, ripple, seeded, wavy
+from tests.problems import Conjugate, Groups, fit, noisy_columns, ripple, seeded, wavy
 
 
 def warned(*args, **options):
@@ -88,6 +88,32 @@ def test_a_funnel_is_loud(method):
     assert posterior.draws["log_scale"].mean() > -5  # the mode is at -54, and the mean at 0
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_error_of_an_sd_counts_the_tail_that_a_gaussian_lacks(seed):
+    y = torch.tensor([-0.6, 0.6, -1.5, 1.3])
+
+    def few_rows():
+        sd = pyro.sample("sd", dist.HalfNormal(5.0))
+        pyro.sample("y", dist.Normal(torch.zeros(4), sd).to_event(1), obs=y)
+
+    grid = np.linspace(0.1, 25, 5000)
+    density = stats.halfnorm.pdf(grid, scale=5) * stats.norm.pdf(y[:, None], 0, grid).prod(0)
+    method = bn.infer.Laplace(draws=20_000)
+    posterior = fit(few_rows, args=(), method=method, seed=seed, may_misstate=True)
+    error = 1 - posterior.draws["sd"].std().item() / np.sqrt(np.cov(grid, aweights=density))
+    assert posterior.check().table.value["error of an sd"] == pytest.approx(error, abs=0.05)
+
+
+def test_correlations_that_a_guide_leaves_out_are_loud_on_very_many_rows():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(300_000, 2, generator=generator) + 2
+    y = x[:, 0] + torch.randn(len(x), generator=generator)
+    model = bn.BNN(seeded(torch.nn.Linear, 2, 1), bn.nn.Gaussian(1.0), bn.nn.NormalPrior(1.0))
+    posterior, said = warned(model, x, y, method=bn.infer.SVI(guide="mean-field"))
+    assert "misstate" in said
+    assert posterior.draws["bias"].std() < 0.5 * 3 / len(x) ** 0.5  # the true sd, halved
+
+
 def test_correlations_that_a_guide_leaves_out_are_loud():
     problem = Conjugate.of()
     _, said = warned(problem.model, problem.x, problem.y, method=bn.infer.SVI(guide="mean-field"))
@@ -132,6 +158,14 @@ def test_the_labels_of_a_mixture_raise_no_alarm():
     posterior = fit(mixture, args=(y,), method=bn.infer.NUTS(chains=8))
     assert len(posterior.draws["means"][:, 0].sign().unique()) == 2  # the labels did switch
     assert posterior.check().ok
+
+
+def test_collapsed_noise_is_loud_on_thousands_of_rows():
+    x, y, _ = noisy_columns(4100)
+    model = bn.BNN(seeded(bn.nn.MLP, 20, (128, 64), 1, activation="relu"), bn.nn.Gaussian())
+    posterior, said = warned(model, x[:2100], y[:2100], method="map", tune=False)
+    assert "noise has collapsed" in said
+    assert posterior.check(x[2100:], y[2100:]).table.value.filter(like="coverage").item() < 0.5
 
 
 def test_collapsed_noise_is_loud():

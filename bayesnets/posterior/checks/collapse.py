@@ -153,7 +153,8 @@ class TrainingRows:
 
     def check_confidence(self) -> list[Finding]:
         """See whether a classifier is sure of rows on which a simple model often errs."""
-        if not (isinstance(self._family, ClassFamily) and self._may_memorise):
+        is_small = self._total <= 4 * len(self._rows.y)  # or the rival would see too few rows
+        if not (is_small and isinstance(self._family, ClassFamily) and self._may_memorise):
             return []
         probs = self._flat(self._family.moments(self._parameters)[0]).mean(0)
         y, left_out = self._y, self._y - self._errors
@@ -227,8 +228,7 @@ class TrainingRows:
     @property
     def _may_memorise(self) -> bool:
         can_interpolate = sum(site.start.numel() for site in self._sites) >= self._total
-        is_small = self._total <= 4 * len(self._rows.y)  # or the rival would see too few rows
-        return can_interpolate and is_small and self._has_rival
+        return can_interpolate and self._has_rival
 
     @cached_property
     def _learns_noise(self) -> bool:
