@@ -16,9 +16,10 @@ from bayesnets.posterior.checks.collapse import ROWS, TrainingRows, is_table
 from bayesnets.posterior.checks.mixing import check_chains
 from bayesnets.posterior.checks.report import Finding, Report
 from bayesnets.posterior.draws import FitResult
-from bayesnets.runtime.data import Table
+from bayesnets.runtime.data import Stream, Table
 
 _FEWEST_STEPS = 300  # a shorter run is one of a series, or a trial, and checks would slow it
+_MOST_GATHERED = 12_000  # rows of a loader; more are not read enough to be learned by heart
 # An exact posterior may pass through its rows too, and is honest between them. Minibatch chains
 # begin at an overfitted mode, which they leave less well.
 _EXPLORE_THE_NOISE = ("nuts", "hmc", "mclmc")
@@ -50,8 +51,11 @@ def warn_of_problems(result: FitResult) -> None:
 def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
     model, data, rows = problem.model, problem.data, problem.some_rows
     steps = result.history["loss"].shape[1] if "loss" in result.history else 0
-    is_long, is_shuffled = steps >= _FEWEST_STEPS, isinstance(data, Table)
-    if is_long and is_shuffled and is_table(rows.x) and model.shortcuts.minibatches:
+    is_long = steps >= _FEWEST_STEPS
+    has_columns = is_long and is_table(rows.x) and model.shortcuts.minibatches
+    if has_columns and isinstance(data, Stream) and len(data) <= _MOST_GATHERED:
+        data = data.gathered()
+    if (is_shuffled := isinstance(data, Table)) and has_columns:
         rows = next(data.shuffled(ROWS, problem.seed / "rows"))
         rows = rows.take(_first_copies(rows))  # or a row left out would be predicted by its twin
     rows = rows.take(rows.weight > 0) if model.shortcuts.chunks else rows

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.inputs import Batch, apply, as_tensor, check_finite
@@ -119,6 +119,14 @@ class Stream:
             "This method needs all rows at every step, so it cannot read a DataLoader. "
             "Pass arrays, or use a minibatch method such as 'svi' or 'sghmc'."
         )
+
+    def gathered(self) -> "Data":
+        """Return one pass as a table, or this stream if its batches differ in shape."""
+        batches = list(self.sweep(self.batch_size))
+        if len({tuple(part.shape[1:] for part in tree_leaves(each)) for each in batches}) > 1:
+            return self
+        x, y, weight, _ = tree_map(lambda *pieces: torch.cat(pieces), *batches)
+        return Table(Batch.of(x, y, weight.dtype))
 
     def sweep(self, size: int) -> Iterator[Batch]:
         """Yield every row once, unscaled, in batches of at most ``size``."""

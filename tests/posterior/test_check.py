@@ -10,6 +10,7 @@ from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnets as bn
 from bayesnets.posterior.checks.yardstick import gain_from_tails, left_out_errors
@@ -158,6 +159,28 @@ def test_the_labels_of_a_mixture_raise_no_alarm():
     posterior = fit(mixture, args=(y,), method=bn.infer.NUTS(chains=8))
     assert len(posterior.draws["means"][:, 0].sign().unique()) == 2  # the labels did switch
     assert posterior.check().ok
+
+
+@pytest.mark.parametrize("case", ["a loader", "a likelihood of the user's"])
+def test_collapsed_noise_is_loud_whatever_brings_the_rows_or_scores_them(case):
+    x, y = (torch.tensor(a).float() for a in noisy_columns(1100)[:2])
+    rows, likelihood = (x[:100], y[:100]), lambda out: dist.Laplace(out[:, 0], out[:, 1].exp())
+    if case == "a loader":
+        rows = [DataLoader(TensorDataset(*rows), batch_size=50)]
+        likelihood = bn.nn.HeteroscedasticGaussian()
+    model = bn.BNN(seeded(bn.nn.MLP, 20, (32,), 2, activation="relu"), likelihood)
+    posterior, said = warned(model, *rows, method=bn.infer.MAP(steps=800))
+    assert "noise has collapsed" in said
+    lower, upper = posterior.predict(x[100:]).interval(0.9)
+    assert np.mean((lower < y[100:].numpy()) & (y[100:].numpy() < upper)) < 0.6
+
+
+def test_tiny_targets_are_loud_and_the_cure_works():
+    x, y, _ = noisy_columns(1150)
+    x, y = x[:, :8], y / 100
+    model = bn.BNN(seeded(bn.nn.MLP, 8, (32, 32), 1, activation="relu"), bn.nn.Gaussian())
+    assert "rescale=True" in warned(model, x[:150], y[:150], method="svi")[1]
+    assert fit(model, x[:150], y[:150], method="svi", rescale=True).check(x[150:], y[150:]).ok
 
 
 def test_collapsed_noise_is_loud_on_thousands_of_rows():

@@ -53,7 +53,8 @@ def first_score(problem: Problem) -> Score:
         return TemperedDiscrete(counts)
     if getattr(likelihood, "scale", None):
         return StatedNoise(counts, observation.distribution.scale[0])
-    return MeanAndNoise.of(observation, counts)
+    is_raw = likelihood is getattr(problem.function, "likelihood", None)
+    return MeanAndNoise.of(observation, counts, is_raw)
 
 
 def is_tunable_classifier(function: Callable, density: Density, data: Data, start: Start) -> bool:

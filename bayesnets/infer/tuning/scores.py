@@ -20,6 +20,7 @@ _LEAN = 0.012
 _LEAST_NOISE = 0.1  # share of the held-out squared error that is always put down to noise
 # The largest rebound, and the share of a likelihood's own weight at which it stops.
 _MOST_REBOUND, _REBOUND_TO = 30.0, 0.25
+_LEAST_SD = 0.05  # of targets that are not rescaled
 _POOLED_ROWS = 25  # that a constant noise counts for, against the table's own
 # A classifier's best weight where the signal is faint, the factor by which tables differ from that,
 # and how much a held-out row counts against it.
@@ -187,22 +188,26 @@ class MeanAndNoise(Score):
         What the noise is fitted to, by row.
     is_normal
         Whether the noise is. Student's residuals are not pooled, as that would hide its tails.
+    is_raw
+        Whether the network's outputs are in the targets' own units.
     """
 
     weights = 1e4, 0.3
     variance: Tensor
     residuals: Tensor
     is_normal: bool
+    is_raw: bool
 
     @classmethod
-    def of(cls, observation: Observation, counts: Tensor) -> "MeanAndNoise":
+    def of(cls, observation: Observation, counts: Tensor, is_raw: bool) -> "MeanAndNoise":
         """Return the score for a rehearsal, in which the noise stays at half the targets' sd."""
         targets = torch.where(counts != 0, observation.value, 0.0)
         mean = Averages(targets, targets, targets, counts).mean
         variance = mean((targets - mean(targets)).square())
         variance = torch.where(variance > 0, variance, 1.0)
         residuals = (variance.sqrt() / 2).expand_as(padded(counts)).contiguous()
-        return cls(counts, variance, residuals, not isinstance(observation.distribution, StudentT))
+        is_normal = not isinstance(observation.distribution, StudentT)
+        return cls(counts, variance, residuals, is_normal, is_raw)
 
     def by_row(self, observation: Observation, row: Tensor, weight: Tensor) -> Tensor:
         """Return the location's score times the weight, plus the noise's."""
@@ -215,6 +220,15 @@ class MeanAndNoise(Score):
         centred.loc = torch.zeros_like(noise.loc)
         terms = centred.log_prob(self.residuals[row]) - weight * square / (2 * self.variance)
         return observation.summed(terms)
+
+    def findings(self, averages: Averages) -> list[Finding]:
+        """See whether targets are so small that the optimiser's jitter passes for uncertainty."""
+        sd = float(self.variance.min().sqrt())
+        trouble = (
+            f"A target's standard deviation is only {sd:.2g}, and the defaults suit about 1, so "
+            "the intervals may be far too narrow. Pass rescale=True, or standardise y."
+        )
+        return [Finding.at_least("sd of the targets", sd, _LEAST_SD, trouble)] * self.is_raw
 
     def learned_from(self, averages: Averages, covered: float) -> "MeanAndNoise":
         """Keep the held-out residuals, less the part that the draws' own spread will stand for.

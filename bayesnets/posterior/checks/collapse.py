@@ -20,7 +20,14 @@ from bayesnets.posterior.checks.report import Finding
 from bayesnets.posterior.checks.yardstick import gain_from_tails, left_out_errors
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.prediction import Predictor
-from bayesnets.predictive.families import Categorical, ClassFamily, Family, LocationScale, Normal
+from bayesnets.predictive.families import (
+    Categorical,
+    ClassFamily,
+    CountFamily,
+    Family,
+    LocationScale,
+    Normal,
+)
 
 ROWS = 300  # of a table, that the simple model reads
 _DRAWS, _MANY_DRAWS = 16, 100
@@ -131,11 +138,11 @@ class TrainingRows:
 
     def check_noise(self) -> list[Finding]:
         """See whether a network that can pass through its rows claims far too small an error."""
-        if not (self._may_memorise and self._learns_noise):
+        if not (self._may_memorise and (moments := self._learned_moments())):
             return []
-        loc, scale = (self._flat(self._between[name]) for name in ("loc", "scale"))
+        loc, variance = map(self._flat, moments)
         # A few narrow members make a comb, whose teeth new rows will miss.
-        noise = np.square(scale).mean(0)
+        noise = variance.mean(0)
         spread = np.minimum(loc.var(0), noise * (self._result.draws.count / 4) ** 2)
         claimed = np.sqrt(np.median(noise + spread, 0))
         limit = 2 * math.sqrt(max(1, self._total / len(self._rows.y)))
@@ -224,6 +231,18 @@ class TrainingRows:
             "skewed columns and targets, or use the likelihood StudentT."
         )
         return [Finding.at_most("gain from heavy tails", gain, 1, trouble)]
+
+    def _learned_moments(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the location and the squared noise for new rows, unless the noise is given."""
+        if isinstance(self._family, ClassFamily | CountFamily):
+            return None
+        if isinstance(self._family, LocationScale):
+            return (
+                (self._between["loc"], self._between["scale"] ** 2) if self._learns_noise else None
+            )
+        means, variances = self._family.moments(self._between)
+        is_usable = np.isfinite(means + variances).all() and np.ptp(variances, (0, 1)).any()
+        return (means, variances) if is_usable else None
 
     @property
     def _may_memorise(self) -> bool:
