@@ -45,6 +45,14 @@ def test_laplace_on_a_deep_network_claims_the_error_that_it_makes(scale):
     assert 0.65 < np.mean((y[100:] - pred.mean) ** 2 / pred.std**2) < 1.4
 
 
+def test_a_last_layer_does_not_stand_in_for_hidden_layers_that_have_no_prior():
+    x, y, _ = noisy_columns(1100)
+    model = bn.BNN(network(8, 1), bn.nn.Gaussian(), bayesian="last")
+    pred = fit(model, x[:100, :8], y[:100], method="laplace").predict(x[100:, :8])
+    lower, upper = pred.interval(0.9)
+    assert 0.82 < np.mean((lower < y[100:]) & (y[100:] < upper)) < 0.96
+
+
 @pytest.mark.parametrize(("name", "rows"), [("auto", 2500), ("svi", 5000), ("swag", 5000)])
 def test_thousands_of_rows_are_not_learned_by_heart(name, rows):
     x, y, signal = noisy_columns(rows + 2000)

@@ -53,6 +53,7 @@ class Tuning:
             By how many looks the weights trail further behind the path than a mode's do.
         covered
             The share of the held-out rows' epistemic error that the method's draws will show.
+            It is taken as none if some layers have no prior, as those overfit the most.
         """
         if not is_tunable(problem, training.steps):
             return cls(problem, objective, training)
@@ -65,7 +66,8 @@ class Tuning:
         weight, averages = rehearse(problem, objective, score, pace, starts, lag)
         problem.settled["data_weight"] = weight
         problem.note(*score.findings(averages))
-        score = score.learned_from(averages, covered)
+        has_points = problem.density.names(lambda site: len(site.shape) > 1 and not site.is_latent)
+        score = score.learned_from(averages, 0 if has_points else covered)
         return cls(problem, objective, training, score, weight, score.noise_share(averages))
 
     @property
