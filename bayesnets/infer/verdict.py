@@ -12,9 +12,10 @@ from bayesnets.infer.copies import originals_of
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
 from bayesnets.model.inputs import Batch
-from bayesnets.posterior.checks.collapse import ROWS, TrainingRows, is_table
+from bayesnets.posterior.checks import collapse
 from bayesnets.posterior.checks.mixing import check_chains
 from bayesnets.posterior.checks.report import Finding, Report
+from bayesnets.posterior.checks.training_rows import ROWS, TrainingRows, is_table
 from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.data import Stream, Table
 
@@ -24,6 +25,12 @@ _MOST_GATHERED = 12_000  # rows of a loader; more are not read enough to be lear
 # begin at an overfitted mode, which they leave less well.
 _EXPLORE_THE_NOISE = ("nuts", "hmc", "mclmc")
 _EXPLORE_THE_WEIGHTS = (*_EXPLORE_THE_NOISE, "sghmc")
+_OF_A_POOR_FIT = (
+    collapse.check_signal,
+    collapse.check_width,
+    collapse.check_score,
+    collapse.check_tails,
+)
 
 
 @torch.no_grad()
@@ -60,18 +67,18 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
         rows = rows.take(_first_copies(rows))  # or a row left out would be predicted by its twin
     rows = rows.take(rows.weight > 0) if model.shortcuts.chunks else rows
     seen = TrainingRows(model, result, rows, data.total_weight)
-    findings = seen.check_reach(is_shuffled)
+    findings = collapse.check_reach(seen, is_shuffled)
     if not is_long or len(rows.y) < 2 or any(finding.problem for finding in findings):
         return findings
     if not result.stats:
-        findings += seen.check_members()
+        findings += collapse.check_members(seen)
     if is_shuffled and len(rows.y) <= ROWS:
-        for check in (seen.check_signal, seen.check_width, seen.check_score, seen.check_tails):
-            findings += (found := check())
+        for check in _OF_A_POOR_FIT:
+            findings += (found := check(seen))
             if any(finding.problem for finding in found):  # the rest would only say it again
                 break
-        findings += [] if result.method in _EXPLORE_THE_NOISE else seen.check_noise()
-        findings += [] if result.method in _EXPLORE_THE_WEIGHTS else seen.check_confidence()
+        findings += [] if result.method in _EXPLORE_THE_NOISE else collapse.check_noise(seen)
+        findings += [] if result.method in _EXPLORE_THE_WEIGHTS else collapse.check_confidence(seen)
     return findings
 
 

@@ -175,6 +175,24 @@ def test_collapsed_noise_is_loud_whatever_brings_the_rows_or_scores_them(case):
     assert np.mean((lower < y[100:].numpy()) & (y[100:].numpy() < upper)) < 0.6
 
 
+@pytest.mark.parametrize(
+    ("noise", "prior", "method", "problem"),
+    [
+        (0.1, None, "ensemble", "stated noise seems too small"),
+        (0.7, bn.nn.NormalPrior(1.0), "laplace", "needlessly vague"),
+    ],
+)
+def test_what_is_stated_is_kept_but_loud_if_it_spoils_the_intervals(noise, prior, method, problem):
+    x, y, _ = noisy_columns(1100)
+    net = seeded(bn.nn.MLP, 8, (32, 32), 1, activation="relu")
+    model = bn.BNN(net, bn.nn.Gaussian(noise), prior)
+    posterior, said = warned(model, x[:100, :8], y[:100], method=method)
+    assert problem in said
+    pred = posterior.predict(x[100:, :8])
+    np.testing.assert_allclose(bn.analysis.decompose(pred).aleatoric, noise**2, rtol=1e-5)
+    assert not 1 / 3 < np.mean((y[100:] - pred.mean) ** 2 / pred.std**2) < 3
+
+
 def test_tiny_targets_are_loud_and_the_cure_works():
     x, y, _ = noisy_columns(1150)
     x, y = x[:, :8], y / 100

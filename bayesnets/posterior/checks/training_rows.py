@@ -1,0 +1,146 @@
+"""What a few draws of a fit, and a simple model, predict for some of the training rows."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesnets.model.bound import BoundModel
+from bayesnets.model.inputs import Batch, Inputs
+from bayesnets.model.sites import Role, Site
+from bayesnets.model.symmetry import is_network
+from bayesnets.posterior.checks.yardstick import left_out_errors
+from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.prediction import Predictor
+from bayesnets.predictive.families import Categorical, Family, LocationScale
+
+ROWS = 300  # of a table, that the simple model reads
+_DRAWS, _ENOUGH_ROWS, _MOST_COLUMNS = 16, 30, 200
+
+
+def is_table(x: Inputs) -> bool:
+    """Tell whether inputs are a few numbers in each row, on which a kernel is a fair rival."""
+    return (
+        isinstance(x, Tensor)
+        and x.is_floating_point()
+        and x.ndim <= 2
+        and x[0].numel() <= _MOST_COLUMNS
+    )
+
+
+def flat(values: np.ndarray) -> np.ndarray:
+    """Return the shape ``(draws, rows, entries)``."""
+    return values.reshape(*values.shape[:2], -1)
+
+
+class TrainingRows:
+    """Predictions for ``rows``, which are drawn from ``total``. Each is made when first read."""
+
+    def __init__(
+        self, model: BoundModel, result: FitResult, rows: Batch, total: float, draws: int = _DRAWS
+    ) -> None:
+        self.model, self.result, self.rows, self.total = model, result, rows, total
+        self._predictor, count = Predictor(model, result), result.draws.count
+        taken = min(draws, count)
+        self.numbers = [n * count // taken for n in range(taken)] if result.stats else range(taken)
+
+    @property
+    def family(self) -> Family:
+        """The kind of likelihood."""
+        return self._outputs[0]
+
+    @cached_property
+    def parameters(self) -> dict[str, np.ndarray]:
+        """The likelihood's, by draw and row."""
+        return _in_float64(self._outputs[1])
+
+    @cached_property
+    def at(self) -> dict[str, np.ndarray]:
+        """The same, flat."""
+        return {name: flat(value) for name, value in self.parameters.items()}
+
+    @cached_property
+    def between(self) -> dict[str, np.ndarray]:
+        """The parameters for new rows: each is a row, moved halfway to its nearest neighbour."""
+        x = self.rows.x
+        assert isinstance(x, Tensor)
+        if not self.model.shortcuts.chunks or not self.model.is_direct:
+            return self.parameters  # a hand-written model may take only such values as it saw
+        columns = x.reshape(len(x), -1)
+        standard = (columns / columns.std(0).nan_to_num().clamp(min=1e-12)).float()
+        nearest = torch.cdist(standard, standard).fill_diagonal_(math.inf).argmin(1)
+        return _in_float64(self._predictor(self.numbers, (x + x[nearest]) / 2)[1])
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        """The predicted mean, ``(rows, entries)``."""
+        return flat(self.family.moments(self.parameters)[0]).mean(0)
+
+    @cached_property
+    def y(self) -> np.ndarray:
+        """The targets, ``(rows, entries)``, with classes as one-hot rows."""
+        y = self.rows.y.cpu().double().numpy().reshape(len(self.rows.y), -1)
+        if isinstance(self.family, Categorical) and y.shape[1] == 1:
+            return (y == np.arange(self.family.classes(self.parameters))).astype(float)
+        return y
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each target counts once: no mask, scale or factor is in play."""
+        return not (self.model.terms_read_y or self._outputs[1]["terms"])
+
+    @cached_property
+    def learns_noise(self) -> bool:
+        """Whether the likelihood has a location, and a scale that was not stated."""
+        if not isinstance(self.family, LocationScale):
+            return False
+        has_site = not all(site.is_weight for site in self._sites)
+        return has_site or bool(np.ptp(self.at["scale"], (0, 1)).any())
+
+    @property
+    def may_memorise(self) -> bool:
+        """Whether there is a rival, and a network large enough to pass through every row."""
+        return sum(site.start.numel() for site in self._sites) >= self.total and self.has_rival
+
+    @cached_property
+    def has_rival(self) -> bool:
+        """Whether the simple model can be compared with this fit."""
+        x, y, weight, _ = self.rows
+        if not (is_network(self.model) and is_table(x) and len(y) >= _ENOUGH_ROWS):
+            return False
+        target_format = self.model.target_format
+        is_padded = target_format and bool((y == (target_format.ignore_index or -1)).any())
+        is_padded = is_padded and bool(self.family.class_axes)
+        if is_padded or not (self.is_plain and weight.min() == weight.max()):
+            return False
+        return self.mean.shape == self.y.shape and bool(np.isfinite(self.y).all())
+
+    @cached_property
+    def rival_errors(self) -> np.ndarray:
+        """The simple model's, with each row left out in turn: ``(rows, entries)``."""
+        x = self.rows.x
+        assert isinstance(x, Tensor)
+        units = 1 if self.family.class_axes else self.y.std(0).clip(1e-30)
+        y = torch.from_numpy(self.y / units)
+        return left_out_errors(x.reshape(len(x), -1).cpu().double(), y).numpy() * units
+
+    def rival_variance(self, floor: float) -> np.ndarray:
+        """Return their mean square, with a floor: exact targets would shame any fit."""
+        return np.maximum(np.square(self.rival_errors).mean(0), floor**2 * self.y.var(0))
+
+    @property
+    def _sites(self) -> list[Site]:
+        return [site for site in self.model.sites.values() if site.role is not Role.INDEX]
+
+    @cached_property
+    def _outputs(self) -> tuple:
+        return self._predictor(self.numbers, self.rows.x)
+
+
+def _in_float64(outputs: dict) -> dict[str, np.ndarray]:
+    return {
+        name: value.astype(float) if value.dtype.kind == "f" else value
+        for name, value in outputs["parameters"].items()
+    }
