@@ -60,7 +60,9 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
     steps = result.history["loss"].shape[1] if "loss" in result.history else 0
     is_long = steps >= _FEWEST_STEPS
     has_columns = is_long and is_table(rows.x) and model.shortcuts.minibatches
-    if has_columns and isinstance(data, Stream) and len(data) <= _MOST_GATHERED:
+    # A fit of a trained network reads its loader so seldom that one more pass would be felt.
+    may_gather = len(data) <= _MOST_GATHERED and not problem.start.is_trained
+    if has_columns and may_gather and isinstance(data, Stream):
         data = data.gathered()
     if (is_shuffled := isinstance(data, Table)) and has_columns:
         rows = next(data.shuffled(ROWS, problem.seed / "rows"))
