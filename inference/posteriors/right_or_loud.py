@@ -4,9 +4,9 @@ A cell is one method on one problem. It is loud if the fit raises a ConvergenceW
 with an error.
 
 The reference posteriors are the eight of posteriordb.py, which describes their files. The funnels
-are a horseshoe, whose reference comes from Gibbs sampling, and eight schools centred. A posterior
-is right when every mean is within 0.3 reference standard deviations, and every standard deviation
-within 30%.
+are a horseshoe, whose reference comes from Gibbs sampling, and eight schools centred. The further
+posteriors are those of further_models.py. A posterior is right when every mean is within 0.3
+reference standard deviations, and every standard deviation within 30%.
 
 On the tables of small_tables.py, the network has two hidden layers of 32. A regression is right if
 its held-out log-likelihood is at most 0.5 below a Gaussian process's, and its 90% intervals cover
@@ -30,7 +30,7 @@ import pyro.distributions as dist
 import torch
 
 import bayesnets as bn
-from inference.posteriors import posteriordb, small_tables
+from inference.posteriors import further_models, posteriordb, small_tables
 from inference.posteriors.small_tables import from_r
 from inference.study import Cells, estimate, parser, print_table
 
@@ -123,6 +123,14 @@ def funnels(args) -> Iterator[Case]:
         yield reference_case(eight_schools_centred, entry)
 
 
+def further_posteriors(args) -> Iterator[Case]:
+    references = Cells("further_references", args)
+    for model, arrays in () if args.quick else further_models.simulated():
+        data = {name: array.astype(float).tolist() for name, array in arrays.items()}
+        moments = references.get(model.__name__, further_models.reference, model, data)
+        yield reference_case(model, {"data": data, "reference_mean_sd": moments})
+
+
 def table_case(table, likelihood, outputs, methods) -> Case:
     yardstick = cache(table.yardstick)
 
@@ -171,6 +179,7 @@ TABLES = {
 }
 # Each takes the command line's options, and yields cases.
 GROUPS = {"reference posteriors": reference_posteriors, "funnels": funnels}
+GROUPS |= {"further posteriors": further_posteriors}
 GROUPS |= {name: partial(cases_of, tables) for name, tables in TABLES.items()}
 
 
