@@ -45,6 +45,15 @@ def test_laplace_on_a_deep_network_claims_the_error_that_it_makes(scale):
     assert 0.65 < np.mean((y[100:] - pred.mean) ** 2 / pred.std**2) < 1.4
 
 
+def test_a_run_that_is_too_short_for_the_folds_to_see_every_row_learns_its_own_noise():
+    x, y = wavy(3000, noise=0.5)
+    short = bn.infer.Ensemble(members=2, steps=600, batch_size=8)
+    posterior = fit(bn.BNN(network(2, 1), bn.nn.Gaussian()), x, y, method=short)
+    assert "data_weight" not in posterior.info
+    noise = bn.analysis.decompose(posterior.predict(x[:5])).aleatoric.to_numpy() ** 0.5
+    np.testing.assert_allclose(noise, 0.5, rtol=0.2)
+
+
 def test_a_last_layer_does_not_stand_in_for_hidden_layers_that_have_no_prior():
     x, y, _ = noisy_columns(1100)
     model = bn.BNN(network(8, 1), bn.nn.Gaussian(), bayesian="last")

@@ -55,7 +55,7 @@ class Tuning:
             The share of the held-out rows' epistemic error that the method's draws will show.
             It is taken as none if some layers have no prior, as those overfit the most.
         """
-        if not is_tunable(problem, training.steps):
+        if not is_tunable(problem, training.steps, training.batch_size):
             return cls(problem, objective, training)
         score = first_score(problem)
         # Fresh weights, since those of a warm start have seen the held-out rows.

@@ -31,7 +31,8 @@ def with_settled_prior(
     whole, so here its prior takes the spread that amounts to the same for a mode.
     """
     model, steps = problem.function, None if method.samples else getattr(method, "steps", None)
-    is_open = (method.samples or tunes(method)) and is_tunable(problem, steps)
+    batch_size = getattr(method, "batch_size", None)
+    is_open = (method.samples or tunes(method)) and is_tunable(problem, steps, batch_size)
     if not (is_open and isinstance(model, BNN)):
         return problem
     if not is_tunable_classifier(model, problem.density, problem.data, problem.start):

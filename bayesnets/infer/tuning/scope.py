@@ -25,16 +25,19 @@ _FEWEST_ROWS, _MOST_COLUMNS = 12, 200
 # The most rows and weights: for columns of numbers, and for pixels or tokens. With more rows, a
 # default run sees each only some twenty times, which is too few to learn it by heart.
 _MOST_OF_COLUMNS, _MOST_OF_OTHERS = (12_000, 1_000_000), (2000, 100_000)
+_FEWEST_EPOCHS = 15  # with fewer, the folds' first look would come before they saw every row
 _ROWS_PER_WEIGHT = 3  # with more, a network cannot overfit, and the default prior hardly matters
 _CONTINUOUS = likelihoods.Gaussian, likelihoods.HeteroscedasticGaussian, likelihoods.StudentT
 _CLASSES = likelihoods.Bernoulli, likelihoods.Categorical
 _DISCRETE = *_CLASSES, likelihoods.Poisson, likelihoods.NegativeBinomial
 
 
-def is_tunable(problem: Problem, steps: int | None) -> bool:
-    """Tell whether a run of so many steps is tuned, if its method allows."""
+def is_tunable(problem: Problem, steps: int | None, batch_size: int | None) -> bool:
+    """Tell whether a run with these options is tuned, if its method allows."""
     is_known = type(_likelihood(problem.function)) in (*_CONTINUOUS, *_DISCRETE)
     is_long = steps is None or steps >= LONG_RUN  # or there is no time to follow a path
+    if steps and (rows := problem.batch_size(batch_size)):
+        is_long = is_long and steps * rows >= _FEWEST_EPOCHS * len(problem.data)
     if not (is_known and is_long and problem.may_tune) or problem.validation:
         return False
     return _is_open(problem.function, problem.density, problem.data, problem.start)

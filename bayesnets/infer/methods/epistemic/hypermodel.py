@@ -86,7 +86,7 @@ class Hypermodel(IndexedMethod):
         """Shrink an unstated prior function if this fit is tuned, or the one before it was."""
         earlier = problem.start.previous
         was_tuned = earlier and "prior_scale" in earlier.info and self.prior_scale is None
-        if not (was_tuned or (tunes(self) and is_tunable(problem, self.steps))):
+        if not (was_tuned or (tunes(self) and is_tunable(problem, self.steps, self.batch_size))):
             return problem
         problem, name = replace(problem), root_name("prior_scale")
         problem.settled["prior_scale"] = _TUNED_PRIOR_SCALE
