@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bayesnets.compiler.backstop import check_in_range
 from bayesnets.compiler.devices import running_on
+from bayesnets.compiler.frames import Frame, in_frame, position
 from bayesnets.compiler.lanes import Lanes
 from bayesnets.compiler.lowering import jax_dtype
 from bayesnets.compiler.programs import cached, jitted
@@ -22,8 +23,7 @@ from bayesnets.compiler.xla import CompiledGradient
 class CompiledChains:
     """Markov chains on a potential. A point with an index out of range has no probability.
 
-    With ``frames``, a ``(centre, scale)`` for each chain, a chain moves in z, where it starts too,
-    and ``theta = centre + scale @ z``. They are data, so other frames need no other program.
+    Each chain starts and moves in its frame. Those are data, so other ones need no other program.
     ``settings`` are those of ``_programs``. Raises CompilationError if the potential cannot be
     lowered, or fails the backstop.
     """
@@ -33,18 +33,18 @@ class CompiledChains:
         potential: Callable[[Tensor], Tensor],
         starts: list[Tensor],
         seeds: Sequence[SupportsInt],
-        frames: Sequence[Sequence[Tensor]],
+        frames: Sequence[Frame],
         **settings: Any,
     ) -> None:
         lanes = self._lanes = Lanes(len(starts), starts[0].device)
-        thetas = [f[0] + f[1] @ z if f else z for f, z in zip(frames, starts, strict=True)]
+        thetas = list(map(position, frames, starts))
         gradient = CompiledGradient(potential, thetas[0], quickly=bool(frames[0]))
         firsts = []
         for frame, z, theta, seed in zip(frames, starts, thetas, seeds, strict=True):
             value, slope, in_range = gradient.flagged(theta)
             check_in_range(in_range)
             key = torch.tensor(int(seed), device=lanes.device)
-            firsts.append((z, value, slope @ frame[1] if frame else slope, key))
+            firsts.append((z, value, in_frame(frame, slope), key))
         with running_on(lanes.device):
             begin, self._transition = cached(
                 gradient.tape,
@@ -101,16 +101,13 @@ def _programs(
     """Build the functions that begin a chain and that move it: by HMC, given ``leapfrogs``."""
     lowered, dtype = compiled.lowered, jax_dtype(compiled.tape.inputs[0].dtype)
 
-    def position(frame: list, z: jax.Array) -> jax.Array:
-        return (frame[0] + frame[1] @ z if frame else z).astype(dtype)
-
     def potential_given(constants: list, frame: list) -> Callable:
         def evaluate(z: jax.Array) -> tuple[jax.Array, jax.Array]:
             # Positions and energies are kept in 64 bits, whatever the model computes in.
-            (value, gradient), in_range = lowered(constants, [position(frame, z)])
+            (value, gradient), in_range = lowered(constants, [position(frame, z).astype(dtype)])
             value, gradient = jnp.where(in_range, value, np.inf), jnp.where(in_range, gradient, 0)
             value, gradient = value.astype(z.dtype), gradient.astype(z.dtype)
-            return value, gradient @ frame[1] if frame else gradient
+            return value, in_frame(frame, gradient)
 
         # JAX's gradient of the lowered value would ignore detach and custom backward passes.
         potential = jax.custom_vjp(lambda z: evaluate(z)[0])
@@ -140,7 +137,7 @@ def _programs(
             state = state._replace(trajectory_length=step_size * (count + 1 - 1e-9))
         state = sample(state, (constants, frame))
         return (state, frame), {
-            "theta": position(frame, state.z),
+            "theta": position(frame, state.z).astype(dtype),
             "lp": -state.potential_energy,
             "energy": state.energy,
             "step_size": step_size,

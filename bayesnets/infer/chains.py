@@ -1,24 +1,23 @@
 """What the Markov chain methods share: where chains begin, and how they become a result."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
+from bayesnets.compiler.frames import Frame, in_frame
 from bayesnets.errors import DivergenceError
 from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.optimiser import Objective, Training, fit_likelihood, minimise
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import jittered
 from bayesnets.infer.tuning import Tuning
-from bayesnets.infer.whitening import FEWEST_STEPS, whiten_if_gaussian
+from bayesnets.infer.whitening import FEWEST_STEPS, whiten_if_cheap
 from bayesnets.limits import check_fits
 from bayesnets.model.density import Density
+from bayesnets.posterior.checks.report import Finding
 from bayesnets.posterior.draws import FitResult
-from bayesnets.runtime.hamiltonian import Frame
-from bayesnets.runtime.loop import Callback, Progress
-from bayesnets.runtime.runner import OtherStatesError
+from bayesnets.runtime.loop import Callback
 
 
 def begin_chains(
@@ -27,13 +26,10 @@ def begin_chains(
     draws: int,
     steps: int | None = 0,
     batch_size: int | None = None,
-    is_slow: bool = False,
 ) -> tuple[Density, list[Tensor]]:
     """Return the density over the latent sites, and a start for each chain.
 
-    Point estimates are found first, by MAP, and then held. Each chain's start is trained for
-    ``steps`` steps; None trains for 1,000, unless the weights are trained already. Chains that are
-    too ``is_slow`` to leave an overfitted mode begin at a tuned one, on a small table.
+    Point estimates are found first, by MAP, and then held. After a warm start that takes ``steps``.
     """
     density = problem.density
     if not problem.model.structure.is_repeatable:
@@ -58,6 +54,27 @@ def begin_chains(
             starts = [jittered(density, theta, problem.seed / "start" / n) for n in range(chains)]
         density = batch_norm.frozen_at(problem, density, theta).holding_points(theta)
         starts = [start[: density.size] for start in starts]
+    return density, starts
+
+
+def place_chains(
+    problem: Problem,
+    density: Density,
+    starts: list[Tensor],
+    warmup: int,
+    steps: int | None,
+    batch_size: int | None = None,
+    is_slow: bool = False,
+) -> tuple[Sequence[Frame], list[Tensor]]:
+    """Return each chain's frame, and its start there: whitened if it can be, and otherwise trained.
+
+    Training takes ``steps`` steps; None takes 1,000, unless the weights are trained already. Chains
+    that are too ``is_slow`` to leave an overfitted mode begin at a tuned one, on a small table.
+    """
+    if warmup >= FEWEST_STEPS and (
+        found := whiten_if_cheap(problem, density, starts, warmup * len(starts))
+    ):
+        return found
     if steps is None and problem.start.is_warm:
         steps = 0
     training = Training("start", steps, batch_size, usual_steps=1000)
@@ -66,29 +83,12 @@ def begin_chains(
     tuning = (Tuning.of if tunes else Tuning)(
         replace(problem, settled={}), Objective.mode(density, jacobian=True), training
     )
-    return density, list(tuning.minimise(starts).thetas)
-
-
-def run_whitened(
-    problem: Problem,
-    density: Density,
-    starts: list[Tensor],
-    warmup: int,
-    run: Callable[[Sequence[Frame], list[Tensor]], Progress],
-) -> Progress:
-    """Call ``run(frames, starts)`` in whitened coordinates if it can be, or with empty frames."""
-    if warmup >= FEWEST_STEPS and (
-        found := whiten_if_gaussian(problem, density, starts, warmup * len(starts))
-    ):
-        with suppress(OtherStatesError):  # a checkpoint of version 0.1 goes on as it began
-            return run(*found)
-    return run([()] * len(starts), starts)
+    return [()] * len(starts), list(tuning.minimise(starts).thetas)
 
 
 def least_power(density: Density, frame: Frame) -> Tensor:
     """Return a floor for the gradient's mean square, which the prior alone would give."""
-    precision = density.prior_precision
-    return (precision @ frame[1].square() if frame else precision).clamp(min=1e-6)
+    return in_frame([part.square() for part in frame], density.prior_precision).clamp(min=1e-6)
 
 
 def keeping_draws(after: Sequence[int]) -> Callback:
@@ -103,6 +103,22 @@ def adaptation_rate(index: Tensor, warmup: int) -> Tensor:
     """
     memory = min(50.0, max(1.5, warmup / 20))
     return (index < warmup) / (memory + (index - warmup / 2).clamp(min=0))
+
+
+def check_for_a_funnel(problem: Problem, density: Density, losses: Tensor) -> None:
+    """Judge chains that have no accept step by their losses on all rows, ``(chains, steps)``.
+
+    A Gaussian's log density has a variance of half its size, and a funnel's has far more. Its neck
+    needs smaller steps than its mouth, so these chains stay out, and yet agree. The figure is the
+    Bayesian fraction of missing information that HMC would have (Betancourt, 2016).
+    """
+    variance = (losses.double() * problem.data.total_weight).var(1).mean()
+    trouble = (
+        "The posterior has a funnel, whose neck these chains miss, so they overstate a scale. "
+        "Use a non-centred model."
+    )
+    fraction = density.size / (density.size / 2 + variance)
+    problem.note(Finding.at_least("fraction of missing information", fraction, 0.3, trouble))
 
 
 def from_chains(

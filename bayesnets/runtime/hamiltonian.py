@@ -10,19 +10,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from bayesnets.compiler.frames import Frame, position
 from bayesnets.model.layers import validation_set_to
 from bayesnets.runtime.loop import Segment, stacked
 from bayesnets.runtime.seeds import Seed
 
 Potential = Callable[[Tensor], Tensor]
-# A chain with a ``(centre, scale)`` starts and moves in z, where ``theta = centre + scale @ z``.
-# It is part of the chain's state, so that a checkpoint keeps it. With an empty one, z is theta.
-Frame = Sequence[Tensor]
-
-
-def position(frame: Frame, z: Tensor) -> Tensor:
-    """Return the ``theta`` of a chain's coordinates."""
-    return frame[0] + frame[1] @ z if frame else z
 
 
 class Kernel(NamedTuple):

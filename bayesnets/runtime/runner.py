@@ -10,20 +10,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from bayesnets.compiler.derivatives import value_and_grad
+from bayesnets.compiler.frames import Frame, position
 from bayesnets.compiler.tracing import Tape, trace
 from bayesnets.errors import CompilationError, EagerFallbackWarning, warn
 from bayesnets.model.density import Density
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.runtime.data import Data, Stream
 from bayesnets.runtime.feed import EagerStepper, Feed, Step
-from bayesnets.runtime.hamiltonian import (
-    Frame,
-    Kernel,
-    NumPyroStepper,
-    Potential,
-    PyroStepper,
-    position,
-)
+from bayesnets.runtime.hamiltonian import Kernel, NumPyroStepper, Potential, PyroStepper
 from bayesnets.runtime.loop import Callback, Journal, Progress, Round, Stepper, drive, run_round
 from bayesnets.runtime.seeds import Seed
 from bayesnets.runtime.workers import count_workers, spread_round
@@ -45,10 +39,6 @@ _ROUND_HERE, _ROUND_ELSEWHERE = 0.25, 30.0
 MakeStepper = Callable[[Sequence[int]], Stepper]  # given the numbers of its chains
 Gradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 Program = TypeVar("Program")
-
-
-class OtherStatesError(ValueError):
-    """The journal's states are not of the form that the stepper keeps."""
 
 
 class Runner:
@@ -254,8 +244,7 @@ class Runner:
         try:
             start = self._journal.recall(self._loops, fresh)
         except ValueError as error:
-            self._loops -= 1  # so that a loop of the older form can take this one's place
-            raise OtherStatesError("The checkpoint is from another fit. Delete it.") from error
+            raise ValueError("The checkpoint is from another fit. Delete it.") from error
         note = partial(self._journal.note, self._loops)
         return drive(
             advance,

@@ -10,10 +10,9 @@ import torch
 
 import bayesnets as bn
 from bayesnets.compiler.derivatives import value_and_grad
-from bayesnets.infer import chains
-from bayesnets.infer.methods import hmc
-from bayesnets.infer.methods.svi import method as svi
-from bayesnets.infer.whitening import Whitening, rewhiten, whiten
+from bayesnets.infer import fitting
+from bayesnets.infer.identity import identity_of
+from bayesnets.infer.whitening import Whitening, placing, rewhiten, whiten
 from bayesnets.runtime.seeds import Seed
 
 SDS = torch.tensor([1e3, 1e-3, 1.0], dtype=torch.float64)
@@ -65,9 +64,17 @@ def test_the_neck_of_a_funnel_is_not_taken_for_a_mode(dtype, centre):
         return log_scale - log_scale.exp() + (prior - (effects - 1) ** 2 / 200).sum()
 
     starts = list(Seed(1).normal(2, 5, like=torch.zeros((), dtype=dtype)))
-    whitenings, moved = whiten(gradient_of(log_density), starts, Seed(0))
-    torch.testing.assert_close(moved, starts)
-    assert all(torch.equal(w.scale, torch.eye(5, dtype=dtype)) for w in whitenings)
+    for whitening in whiten(gradient_of(log_density), starts, Seed(0))[0]:
+        # The data say next to nothing, so the scale keeps its prior: 90% lies in 0.05 to 3.
+        assert 0.05 < whitening.centre[0].exp() < 3
+        assert 0.05 < whitening.scale[1:].norm(dim=1).min() < 3
+
+
+def test_a_chain_that_finds_nothing_keeps_its_start():
+    starts = starts_at([1.0, 2.0])
+    whitenings, moved = whiten(gradient_of(lambda theta: 0 * theta), starts, Seed(0))
+    assert moved[0] is starts[0]
+    assert torch.equal(whitenings[0].scale, torch.eye(2).double())
 
 
 @pytest.mark.parametrize(
@@ -98,7 +105,8 @@ DESIGN = np.column_stack([np.ones(50), YEARS.double()])
 PRECISION = DESIGN.T @ DESIGN / 2e4**2
 BEST = np.linalg.lstsq(DESIGN, PRICES.double().numpy(), rcond=None)[0]
 MARGINAL, CONDITIONAL = np.diag(np.linalg.inv(PRECISION)) ** 0.5, np.diag(PRECISION) ** -0.5
-BRIEF_MCLMC = bn.infer.MCLMC(chains=1, steps=0, warmup=100, draws=5, thin=1)
+BRIEF_SVI = bn.infer.SVI(guide="mean-field", init_scale=0.003, steps=100)
+BRIEF_MCLMC = bn.infer.MCLMC(chains=1, steps=0, warmup=100, draws=5, thin=1, energy_variance=1e-3)
 
 
 def check_trend(posterior, sds=MARGINAL):
@@ -137,15 +145,19 @@ def test_a_short_warm_start_stays_whitened_and_follows_the_new_rows():
     check_trend(bn.fit(trend, YEARS, PRICES, method=bn.infer.SVI(steps=5), init=first, **options))
 
 
+def without_probes(*args):
+    return {key: value for key, value in identity_of(*args).items() if key != "probes"}
+
+
 @pytest.mark.filterwarnings("ignore::bayesnets.errors.ConvergenceWarning")
 @pytest.mark.parametrize("was_whitened", [True, False])
-@pytest.mark.parametrize("method", ["nuts", bn.infer.SVI(steps=100), BRIEF_MCLMC])
+@pytest.mark.parametrize("method", ["nuts", BRIEF_SVI, BRIEF_MCLMC])
 def test_a_checkpoint_goes_on_in_its_own_coordinates(method, was_whitened, tmp_path, monkeypatch):
     options = {"method": method, "seed": 0, "checkpoint": tmp_path / "fit.nc", "progress": False}
     with monkeypatch.context() as patch:
-        patch.setattr(hmc, "suits_whitening", lambda density: was_whitened)
-        for module in () if was_whitened else (svi, chains):
-            patch.setattr(module, "whiten_if_gaussian", lambda *_: None)
+        if not was_whitened:  # write it as version 0.1 did
+            patch.setattr(placing, "is_network", lambda model: True)
+            patch.setattr(fitting, "identity_of", without_probes)
         first = bn.fit(trend, YEARS, PRICES, **options)
     again = bn.fit(trend, YEARS, PRICES, **options)
     np.testing.assert_array_equal(again.draws["beta"], first.draws["beta"])

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from bayesnets.infer.approximation import importance, newton
 from bayesnets.infer.problem import Problem
-from bayesnets.infer.whitening import suits_whitening
 from bayesnets.model.density import Density
 from bayesnets.model.symmetry import is_network
 from bayesnets.posterior.draws import FactoredNormal
@@ -17,6 +16,7 @@ from bayesnets.runtime.data import Table
 History = Mapping[str, Tensor]
 
 _MOST_DRAWS, _FEWEST_DRAWS = 2000, 400
+_MOST_WEIGHED = 300  # latents; with more, one importance weight outweighs all others
 _MOST_GRADIENTS, _ONE_BY_ONE, _FEWEST_GRADIENTS = 64, 32, 8
 # Numbers in the largest activation, over all draws; gradients get more after a very long run.
 _WORK, _GRADIENT_WORK, _WORK_PER_STEP = 2**24, 2**22, 256
@@ -91,7 +91,7 @@ def _steps(problem: Problem, density: Density, history: History) -> int:
 
 def _affordable_draws(problem: Problem, density: Density, history: History) -> int:
     count = min(_MOST_DRAWS, _steps(problem, density, history), _WORK // problem.activations)
-    return count if count >= _FEWEST_DRAWS and suits_whitening(density) else 0
+    return count if count >= _FEWEST_DRAWS and density.size <= _MOST_WEIGHED else 0
 
 
 def _affordable_gradients(problem: Problem, density: Density, history: History) -> int:

@@ -4,7 +4,6 @@ The kernels are NumPyro's on the compiled engine, and Pyro's on the eager one. E
 reads all the data, so these are for small networks and tables, where they are the reference.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,8 +20,6 @@ from bayesnets.options import check_count, check_level
 from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.hamiltonian import Kernel
 from bayesnets.runtime.loop import joined
-from bayesnets.runtime.runner import OtherStatesError, Runner
-from bayesnets.runtime.seeds import Seed
 
 _WARMUP_TO_WHITEN = 20  # in fewer steps, a chain would not forget an overdispersed start
 _WARMUP_TO_REWHITEN = 200  # each half tunes a step size afresh
@@ -52,33 +49,30 @@ class _Hamiltonian(Method):
             size = 64 * self.chains * problem.density.latent_size**2
             check_fits(size, "A dense mass matrix", "Use dense_mass=False.")
         density, starts = begin_chains(problem, self.chains, self.warmup + self.draws)
-        records = self._sample(problem.runner, density, starts, problem.seed / "whitening")
+        records = self._sample(problem, density, starts)
         thetas = records.pop("theta")[:, self.warmup :]
         stats = {name: record[:, self.warmup :] for name, record in records.items()}
         history = {"loss": -records["lp"] / len(problem.data), "step_size": records["step_size"]}
         return from_chains(problem, density, thetas, stats, history)
 
     def _sample(
-        self, runner: Runner, density: Density, starts: list[Tensor], seed: Seed
+        self, problem: Problem, density: Density, starts: list[Tensor]
     ) -> dict[str, Tensor]:
-        """Return every step's records. A small model is whitened first, and again in warm-up."""
+        """Return every step's records. A model is whitened first, and again in warm-up."""
         kernel, steps = self._kernel(), self.warmup + self.draws
         gradients = 4 * steps * self.chains  # at the least
-        run = partial(runner.hamiltonian, density, label=self.name, gradients=gradients)
-        if suits_whitening(density) and self.warmup >= _WARMUP_TO_WHITEN:
-            gradient = runner.gradient(density, starts[0], gradients)
-            frames, moved = whiten(gradient, starts, seed)
-            with suppress(
-                OtherStatesError
-            ):  # version 0.1 did not whiten, and its checkpoint goes on
-                if self.warmup < _WARMUP_TO_REWHITEN:
-                    return run(moved, kernel, steps, frames=frames)
-                half = kernel._replace(warmup=self.warmup // 2)  # one program serves both halves
-                first = run(moved, half, half.warmup, frames=frames)
-                frames = rewhiten(gradient, first["theta"][:, half.warmup // 3 :], frames)
-                centres = list(map(torch.zeros_like, starts))
-                return joined([first, run(centres, half, steps - half.warmup, frames=frames)])
-        return run(starts, kernel, steps)
+        run = partial(problem.runner.hamiltonian, density, label=self.name, gradients=gradients)
+        if self.warmup < _WARMUP_TO_WHITEN or not suits_whitening(problem, density):
+            return run(starts, kernel, steps)
+        gradient = problem.runner.gradient(density, starts[0], gradients)
+        frames, moved = whiten(gradient, starts, problem.seed / "whitening")
+        if self.warmup < _WARMUP_TO_REWHITEN or frames[0].scale.ndim == 1:
+            return run(moved, kernel, steps, frames=frames)  # the kernel itself tunes a diagonal
+        half = kernel._replace(warmup=self.warmup // 2)  # one program serves both halves
+        first = run(moved, half, half.warmup, frames=frames)
+        frames = rewhiten(gradient, first["theta"][:, half.warmup // 3 :], frames)
+        centres = list(map(torch.zeros_like, starts))
+        return joined([first, run(centres, half, steps - half.warmup, frames=frames)])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,6 @@ accept step. Instead ε is tuned so that the energy error's variance per dimensi
 which bounds the bias. A rare step whose error is far too large is undone.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,13 +16,15 @@ import torch
 from torch import Tensor
 
 from bayesnets.compiler.derivatives import value_and_grad
+from bayesnets.compiler.frames import Frame, position
 from bayesnets.infer.chains import (
     adaptation_rate,
     begin_chains,
+    check_for_a_funnel,
     from_chains,
     keeping_draws,
     least_power,
-    run_whitened,
+    place_chains,
 )
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
@@ -33,8 +34,6 @@ from bayesnets.model.symmetry import is_network
 from bayesnets.options import check_count, check_scales
 from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.feed import Step, Tick
-from bayesnets.runtime.hamiltonian import Frame, position
-from bayesnets.runtime.loop import Progress
 
 _B = 0.1931833275037836  # McLachlan's minimal-norm splitting
 _BLOW_UP = 1e4  # a squared energy error this many times the target is undone
@@ -84,7 +83,7 @@ class MCLMC(Method):
     Parameters
     ----------
     steps
-        Steps of training before each chain begins.
+        Steps of training before each chain begins, unless the model is whitened.
     energy_variance
         The target for the energy error's variance per dimension. Lower is more exact, and mixes
         more slowly. Warm-up begins at ten times this. None takes 0.001, but for a model of over 30
@@ -120,6 +119,7 @@ class MCLMC(Method):
         problem.require_latents(self.name, least=2)  # in one dimension there is no way to turn
         rows = problem.data.everything()
         density, starts = begin_chains(problem, self.chains, self.draws, self.steps)
+        frames, starts = place_chains(problem, density, starts, self.warmup, self.steps)
 
         def begin(chain: int, frame: Frame, z: Tensor) -> ChainState:
             velocity = _unit((problem.seed / "velocity" / chain).normal(len(z), like=z))
@@ -129,22 +129,20 @@ class MCLMC(Method):
             return ChainState(particle, tuning, frame)
 
         kept = range(self.warmup + self.thin, self.warmup + self.thin * self.draws + 1, self.thin)
-
-        def run(frames: Sequence[Frame], starts: list[Tensor]) -> Progress:
-            return problem.runner.loop(
-                density,
-                self._step(problem, density),
-                list(map(begin, range(self.chains), frames, starts)),
-                steps=kept[-1],
-                noise=density.size,
-                label=self.name,
-                callback=keeping_draws(kept),
-            )
-
-        outcome = run_whitened(problem, density, starts, self.warmup, run)
+        outcome = problem.runner.loop(
+            density,
+            self._step(problem, density),
+            list(map(begin, range(self.chains), frames, starts)),
+            steps=kept[-1],
+            noise=density.size,
+            label=self.name,
+            callback=keeping_draws(kept),
+        )
         by_draw = {
             n: r[:, self.warmup :].unflatten(1, (-1, self.thin)) for n, r in outcome.records.items()
         }
+        if frames[0]:
+            check_for_a_funnel(problem, density, outcome.records["loss"][:, self.warmup - 1 :])
         stats = {name: by_draw[name][..., -1] for name in ("step_size", "energy_error")}
         stats["undone"] = by_draw["undone"].mean(-1)
         thetas = torch.stack([torch.stack(chain) for chain in outcome.memories])

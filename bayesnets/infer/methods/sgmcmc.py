@@ -13,7 +13,6 @@ worst direction, whatever the model, its units and the batch size. Both are then
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,13 +20,15 @@ import torch
 from torch import Tensor
 
 from bayesnets.compiler.derivatives import value_and_grad
+from bayesnets.compiler.frames import Frame, position
 from bayesnets.infer.chains import (
     adaptation_rate,
     begin_chains,
+    check_for_a_funnel,
     from_chains,
     keeping_draws,
     least_power,
-    run_whitened,
+    place_chains,
 )
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
@@ -35,8 +36,6 @@ from bayesnets.model.density import Density
 from bayesnets.options import check_count, check_level, check_positive
 from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.feed import Step, Tick
-from bayesnets.runtime.hamiltonian import Frame, position
-from bayesnets.runtime.loop import Progress
 
 
 class LangevinState(NamedTuple):
@@ -83,7 +82,10 @@ class _Langevin(Method):
         problem.require_latents(self.name)
         batch_size = problem.batch_size(self.batch_size, usual=256)
         density, starts = begin_chains(
-            problem, self.chains, self.draws, self.steps, self.batch_size, is_slow=True
+            problem, self.chains, self.draws, self.steps, self.batch_size
+        )
+        frames, starts = place_chains(
+            problem, density, starts, self.warmup, self.steps, self.batch_size, is_slow=True
         )
         seen = min(1.0, problem.runner.batch_rows(density, batch_size) / len(problem.data))
         thin = self.thin or min(max(round(25 / seen), 50), 400)  # small batches force small steps
@@ -94,19 +96,19 @@ class _Langevin(Method):
             power = torch.full_like(z, 100.0 / seen if frame else 100.0 * len(problem.data))
             return LangevinState(z, torch.zeros_like(z), power, torch.ones_like(z), frame)
 
-        def run(frames: Sequence[Frame], starts: list[Tensor]) -> Progress:
-            return problem.runner.loop(
-                density,
-                self._step(density, starts[0].new_tensor(1 - seen), starts[0].new_tensor(cycle)),
-                list(map(begin, frames, starts)),
-                steps=kept[-1],
-                batch_size=batch_size,
-                noise=density.size,
-                label=self.name,
-                callback=keeping_draws(kept),
-            )
-
-        outcome = run_whitened(problem, density, starts, self.warmup, run)
+        outcome = problem.runner.loop(
+            density,
+            self._step(density, starts[0].new_tensor(1 - seen), starts[0].new_tensor(cycle)),
+            list(map(begin, frames, starts)),
+            steps=kept[-1],
+            batch_size=batch_size,
+            noise=density.size,
+            label=self.name,
+            callback=keeping_draws(kept),
+        )
+        if frames[0] and seen == 1:
+            losses = outcome.records["loss"][:, self.warmup - 1 :]
+            check_for_a_funnel(problem, density, losses / self.temperature)
         thetas = torch.stack([torch.stack(chain) for chain in outcome.memories])
         stats = {"step_size": outcome.records["step_size"][:, [step - 1 for step in kept]]}
         return from_chains(problem, density, thetas, stats, outcome.records)
@@ -163,8 +165,8 @@ class SGLD(_Langevin):
         The step size, in units that warm-up measures. It inflates the posterior's variance by about
         ``lr / 2`` in the stiffest direction, and by less in the others; chains mix in proportion.
     steps
-        Steps of training before each chain begins. On a small table that training is tuned, since
-        the chains are too slow to leave an overfitted start.
+        Steps of training before each chain begins, unless the model is whitened. On a small table
+        that training is tuned, since the chains are too slow to leave an overfitted start.
     cycles
         If not 0, the step size falls from twice ``lr`` to zero this many times, and draws come from
         the second half of each cycle.

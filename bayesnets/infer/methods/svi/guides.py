@@ -137,11 +137,15 @@ class WhitenedFullRank(FullRank):
         self._guess = guess
         self._log_volume = torch.linalg.slogdet(guess.cpu().double())[1].to(guess)
 
-    def _entropy(self, log_scale: Tensor) -> Tensor:
-        return super()._entropy(log_scale) + self._log_volume
+    def spread(self, shape: Tensor, noise: Tensor) -> Spread:
+        """Apply one root after the other. The variances are sampled: exact ones cost size³."""
+        whitened, _, entropy = super().spread(shape, noise)
+        offsets = whitened @ self._guess.T
+        return Spread(offsets, offsets.square().mean(0), entropy + self._log_volume)
 
-    def _root(self, shape: Tensor) -> Tensor:
-        return self._guess @ super()._root(shape)
+    def gaussian(self, mean: Tensor, shape: Tensor) -> FactoredNormal:
+        """Return the guide in the form that a posterior keeps."""
+        return FactoredNormal(mean, torch.zeros_like(mean), self._guess @ self._root(shape))
 
 
 GUIDES: dict[str, type[GaussianGuide]] = {

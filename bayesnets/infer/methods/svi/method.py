@@ -10,7 +10,6 @@ so is E_q[log p(θ)] for fixed Normal, LogNormal and Laplace priors: together, t
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Laplace, LogNormal, Normal, kl_divergence
 
+from bayesnets.compiler.frames import position
 from bayesnets.infer import collect
 from bayesnets.infer.approximation import check_approximation
 from bayesnets.infer.method import Method, tunes
@@ -26,15 +26,13 @@ from bayesnets.infer.methods.svi.pyro_guide import fit_pyro_guide
 from bayesnets.infer.optimiser import Loss, Objective, Training, minimise
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning import Tuning
-from bayesnets.infer.whitening import FEWEST_STEPS, Whitening, whiten_if_gaussian
+from bayesnets.infer.whitening import FEWEST_STEPS, Whitening, whiten_if_cheap
 from bayesnets.model.density import Density
 from bayesnets.model.replay import CORRELATIONS
 from bayesnets.model.sites import acts_as, core_of
 from bayesnets.options import check_choice, check_count, check_scales
 from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.feed import Tick
-from bayesnets.runtime.hamiltonian import position
-from bayesnets.runtime.runner import OtherStatesError
 
 INIT_SCALE = 0.003
 _START = 0.7  # of the spread that the curvature at a mode gives
@@ -101,14 +99,11 @@ class SVI(Method):
         steps = training.usual_steps if self.steps is None else self.steps
         previous = problem.start.previous
         is_worthwhile = steps >= FEWEST_STEPS or (previous and _WHITENED in previous.state)
-        if is_worthwhile and (
-            found := whiten_if_gaussian(problem, problem.density, [theta], steps)
-        ):
-            with suppress(OtherStatesError):  # a checkpoint of version 0.1 goes on as it began
-                return self._fit_whitened(problem, found[0][0], training)
+        if is_worthwhile and (found := whiten_if_cheap(problem, problem.density, [theta], steps)):
+            return self._fit_whitened(problem, found[0][0], training)
 
-        kind = "mean-field" if self.guide == "auto" else self.guide
-        density, guide = problem.density, GUIDES[kind](problem.density.latent_size, self.rank)
+        density = problem.density
+        kind, guide = self._plain_guide(density.latent_size)
         shape = guide.start(self.init_scale or INIT_SCALE, problem.seed / "guide", theta)
         start = torch.cat([theta, problem.start.recall(kind, shape)])
         objective = self._objective(density, guide)
@@ -120,17 +115,19 @@ class SVI(Method):
     def _fit_whitened(self, problem: Problem, frame: Whitening, training: Training) -> FitResult:
         """Move the mean in whitened coordinates. A stated guide keeps its family of Gaussians."""
         density, size = problem.density, problem.density.latent_size
-        inverse = frame.scale.cpu().double().inverse()[:, :size]  # given the point estimates
-        sds = inverse.norm(dim=0).reciprocal()  # each given the others, as a mean field finds them
+        if is_dense := frame.scale.ndim == 2:
+            inverse = frame.scale.cpu().double().inverse()[:, :size]  # given the point estimates
+        # Each given the others, as a mean field finds them.
+        sds = inverse.norm(dim=0).reciprocal() if is_dense else frame.scale[:size]
         scale = _START * sds if self.init_scale is None else torch.full_like(sds, self.init_scale)
         guide: GaussianGuide
-        if (kind := str(self.guide)) in ("auto", "full-rank"):
+        if is_dense and self.guide in ("auto", "full-rank"):
             upper = torch.linalg.qr(inverse).R
             root = upper.inverse() * upper.diagonal().sign()  # so that a warm start finds the same
             kind, guide = "whitened full-rank", WhitenedFullRank(root.to(frame.scale))
             scale = scale / sds
         else:
-            guide = GUIDES[kind](size, self.rank)
+            kind, guide = self._plain_guide(size)
         shape = problem.start.recall(kind, guide.start(scale, problem.seed / "guide", frame.centre))
         # A warm start keeps its offset from the mode, which new rows may have moved far.
         z = problem.start.recall(_WHITENED, torch.zeros_like(frame.centre))
@@ -146,6 +143,10 @@ class SVI(Method):
         z, shape = vector.split([density.size, len(shape)])
         state = {kind: shape, _WHITENED: z}
         return self._result(problem, guide, position(frame, z), shape, history, state)
+
+    def _plain_guide(self, size: int) -> tuple[str, GaussianGuide]:
+        kind = "mean-field" if self.guide == "auto" else str(self.guide)
+        return kind, GUIDES[kind](size, self.rank)
 
     def _objective(self, density: Density, guide: GaussianGuide) -> Objective:
         particles = self.particles or (1 if isinstance(guide, MeanField) else 2)
@@ -174,7 +175,7 @@ def _(method: SVI) -> bool:
 
 def negative_elbo(density: Density, guide: GaussianGuide, particles: int) -> Loss:
     """Return the loss over the vector (latent means, point estimates, the guide's shape)."""
-    exact = _priors_with_closed_form(density)
+    exact = {} if isinstance(guide, WhitenedFullRank) else _priors_with_closed_form(density)
     points = density.size - density.latent_size
 
     def widened(latent: Tensor) -> Tensor:
