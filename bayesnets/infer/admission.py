@@ -1,7 +1,7 @@
 """Before any work: bind a model to its data, and refuse what a method cannot serve."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -138,8 +138,15 @@ def check_model(model: BoundModel, method: Method, data: Data) -> None:
 @torch.no_grad()
 def run_every_row(model: BoundModel, data: Data, last: LastLayer | None = None) -> None:
     """Run the model with all of torch's checks on, which later runs skip."""
-    density, priors, known = Density(model), [], KnownTargets()
-    theta = initial(density, Seed(0))
+    density = Density(model)
+    # A slope's random start, times a column in raw units, may overflow. ``last`` watches one pass.
+    with nullcontext() if last else suppress(ValueError):
+        return _run_at(density, initial(density, Seed(0)), data, last)
+    _run_at(density, density.start, data, last)
+
+
+def _run_at(density: Density, theta: torch.Tensor, data: Data, last: LastLayer | None) -> None:
+    model, priors, known = density.model, [], KnownTargets()
     with model.comparable():
         for batch in data.sweep(
             model.rows_per_pass() if model.shortcuts.minibatches else len(data)

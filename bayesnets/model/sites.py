@@ -81,6 +81,11 @@ class Layout:
             self.size += site.start.numel()
         self.latent_size = sum(s.start.numel() for s in self.sites.values() if s.is_latent)
 
+    @property
+    def start(self) -> Tensor:
+        """The centre of the initial vectors."""
+        return self.flatten({name: site.start for name, site in self.sites.items()})
+
     def names(self, wanted: Callable[[Site], bool]) -> list[str]:
         """Return the names of the sites that pass a test."""
         return [name for name, site in self.sites.items() if wanted(site)]

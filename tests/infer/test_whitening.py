@@ -7,12 +7,13 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from scipy.special import expit
 
 import bayesnets as bn
 from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.infer import fitting
 from bayesnets.infer.identity import identity_of
-from bayesnets.infer.whitening import Whitening, placing, rewhiten, whiten
+from bayesnets.infer.whitening import Whitening, placing, rewhiten
 from bayesnets.runtime.seeds import Seed
 
 SDS = torch.tensor([1e3, 1e-3, 1.0], dtype=torch.float64)
@@ -27,6 +28,10 @@ def gradient_of(log_density):
 
 def starts_at(*points, dtype=torch.float64):
     return list(torch.tensor(points, dtype=dtype))
+
+
+def whiten(gradient, starts, seed):
+    return placing.whiten(gradient, starts, 0 * starts[0], seed)
 
 
 def variances_in(whitening):
@@ -70,11 +75,8 @@ def test_the_neck_of_a_funnel_is_not_taken_for_a_mode(dtype, centre):
         assert 0.05 < whitening.scale[1:].norm(dim=1).min() < 3
 
 
-def test_a_chain_that_finds_nothing_keeps_its_start():
-    starts = starts_at([1.0, 2.0])
-    whitenings, moved = whiten(gradient_of(lambda theta: 0 * theta), starts, Seed(0))
-    assert moved[0] is starts[0]
-    assert torch.equal(whitenings[0].scale, torch.eye(2).double())
+def test_a_flat_density_has_no_whitening():
+    assert whiten(gradient_of(lambda theta: 0 * theta), starts_at([1.0, 2.0]), Seed(0)) is None
 
 
 @pytest.mark.parametrize(
@@ -129,6 +131,33 @@ def test_a_regression_in_raw_units_has_its_closed_form(engine, method):
 @pytest.mark.parametrize("method", ["svi", bn.infer.SVI(batch_size=25)])
 def test_the_other_methods_find_that_closed_form_too(method):
     check_trend(bn.fit(trend, YEARS, PRICES, method=method, seed=0, progress=False))
+
+
+@pytest.mark.filterwarnings("error::bayesnets.errors.ConvergenceWarning")
+@pytest.mark.parametrize("method", ["auto", "svi"])
+@pytest.mark.parametrize("family", ["overflows", "saturates"])
+def test_a_link_on_raw_columns_is_fitted_though_it_fails_at_a_random_start(family, method):
+    rng = np.random.default_rng(0)
+    x = np.c_[np.ones(400), rng.integers(1990, 2020, 400), rng.lognormal(10.5, 0.5, 400)]
+    eta = x @ [-60.5, 0.03, 1e-5]
+    is_count = family == "overflows"
+    y = rng.poisson(np.exp(eta)) if is_count else rng.binomial(1, expit(eta))
+
+    def model(x, y=None):
+        eta = x @ pyro.sample("beta", dist.Normal(torch.zeros(3), 1e3).to_event(1))
+        with pyro.plate("rows", len(x)):
+            law = dist.Poisson(eta.exp()) if is_count else dist.Bernoulli(eta.sigmoid())
+            pyro.sample("y", law, obs=y)
+
+    best = np.zeros(3)
+    for _ in range(30):  # Fisher scoring
+        mean = np.exp(x @ best) if is_count else expit(x @ best)
+        covariance = np.linalg.inv(x.T * (mean if is_count else mean * (1 - mean)) @ x)
+        best += covariance @ x.T @ (y - mean)
+    draws = bn.fit(model, x, y, method=method, seed=0, progress=False).draws["beta"].numpy()
+    sds = np.sqrt(np.diag(covariance))
+    np.testing.assert_allclose((draws.mean(0) - best) / sds, 0, atol=0.3)
+    np.testing.assert_allclose(draws.std(0), sds, rtol=0.2)
 
 
 @pytest.mark.filterwarnings("ignore::bayesnets.errors.ConvergenceWarning")

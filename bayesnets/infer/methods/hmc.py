@@ -13,7 +13,7 @@ from torch import Tensor
 from bayesnets.infer.chains import begin_chains, from_chains
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
-from bayesnets.infer.whitening import rewhiten, suits_whitening, whiten
+from bayesnets.infer.whitening import Whitening, rewhiten, suits_whitening, whiten
 from bayesnets.limits import check_fits
 from bayesnets.model.density import Density
 from bayesnets.options import check_count, check_level
@@ -65,7 +65,8 @@ class _Hamiltonian(Method):
         if self.warmup < _WARMUP_TO_WHITEN or not suits_whitening(problem, density):
             return run(starts, kernel, steps)
         gradient = problem.runner.gradient(density, starts[0], gradients)
-        frames, moved = whiten(gradient, starts, problem.seed / "whitening")
+        found = whiten(gradient, starts, density.start, problem.seed / "whitening")
+        frames, moved = found or ([Whitening.identity(starts[0])] * self.chains, starts)
         if self.warmup < _WARMUP_TO_REWHITEN or frames[0].scale.ndim == 1:
             return run(moved, kernel, steps, frames=frames)  # the kernel itself tunes a diagonal
         half = kernel._replace(warmup=self.warmup // 2)  # one program serves both halves

@@ -17,7 +17,9 @@ from bayesnets.infer.whitening.mode import Mode, Potential, descend
 
 _ROUNDS, _EVALUATIONS = 15, 50
 _PROBES, _PAIRS = 8, 2  # of opposite draws: to measure the sds, and to blur
-_FIRST_SD, _RESIZINGS, _MOST_FACTOR = 0.01, 30, 4.0
+_FIRST_SD, _RESIZINGS = 1e-6, 30  # a larger one might step over the mass, onto a saturated link
+_LONGEST_STEP, _SHORT_STEP = 2.5, 0.3  # in the logarithm of an sd
+_STEEP = 30.0  # nats per sd; a descent that ends on such slopes is stuck, and far from the mass
 _LEAST_GAIN = 0.5  # nats in a round
 
 
@@ -35,14 +37,17 @@ class Blur:
 
     def fitted_at(self, centre: np.ndarray) -> "Blur | None":
         """Return the one over whose sds each slope changes by about 1 / sd, if there is any."""
-        blur = self
+        blur, step, longest = self, np.zeros_like(centre), np.full_like(centre, _LONGEST_STEP)
         for _ in range(_RESIZINGS):
             values, (ahead, behind) = blur._around(centre, _PROBES)
             change = np.sqrt(np.square((ahead - behind) / 2).mean(0))
             bend = blur.sds * change if values.sum() < math.inf else math.inf
-            factor = np.clip(1 / np.sqrt(bend), 1 / _MOST_FACTOR, _MOST_FACTOR)
-            blur = Blur(self.potential, blur.sds * factor)
-            if np.all((factor > 2 / 3) & (factor < 3 / 2)):
+            wanted = -np.log(bend) / 2
+            # A wall, as of an exponential, would send an sd back and forth for ever.
+            longest = np.where(wanted * step < 0, longest / 2, longest * 1.2).clip(0, _LONGEST_STEP)
+            step = np.clip(wanted, -longest, longest)
+            blur = Blur(self.potential, blur.sds * np.exp(step))
+            if np.abs(step).max() < _SHORT_STEP:
                 return blur if blur(centre)[0] < math.inf else None
         return None
 
@@ -66,11 +71,12 @@ def find_bulk(potential: Potential, centre: np.ndarray, known: list[Mode]) -> Mo
         sds = blur.sds
         latest = Mode(centre, sds, np.log(sds).sum() - potential(centre)[0], is_central=True)
         if best and latest.log_mass < best.log_mass + _LEAST_GAIN:
-            return max(best, latest, key=lambda mode: mode.log_mass)
+            best = max(best, latest, key=lambda mode: mode.log_mass)
+            break
         best, centre = latest, descend(blur, centre, sds, _EVALUATIONS)
-        if same := [mode for mode in known if mode.holds(centre)]:
+        if same := [mode for mode in known if mode.holds(centre, potential)]:
             return same[0]
-    return best
+    return best if best and np.std(potential(best.centre)[1] * best.scale) < _STEEP else None
 
 
 @lru_cache(1)

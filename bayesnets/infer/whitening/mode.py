@@ -11,6 +11,7 @@ from bayesnets.compiler.frames import in_frame, position
 _ROUNDS, _ITERATIONS, _PAIRS = 6, 150, 8
 # Nats for each latent by which the density may fall faster than its Gaussian. NUTS mends the rest.
 _ROUGH, _CLOSE = 100.0, 2.0
+_WELL = 3.0  # nats
 _DRIFT = 0.25  # the mean square distance from the mass, in standard deviations
 
 # From a point to the negative log density and its gradient. Where the model fails, it is infinite.
@@ -29,11 +30,11 @@ class Mode:
     log_mass: float
     is_central: bool
 
-    def holds(self, point: np.ndarray) -> bool:
-        """Tell whether a descent that came to this point would end here."""
+    def holds(self, point: np.ndarray, potential: Potential) -> bool:
+        """Tell whether a descent to this point would end here, rather than in a narrow well."""
         offset, scale = point - self.centre, self.scale
         z = np.linalg.solve(scale, offset) if scale.ndim == 2 else offset / scale
-        return math.hypot(*z) < 1
+        return math.hypot(*z) < 1 and potential(point)[0] > potential(self.centre)[0] - _WELL
 
 
 def find_mode(
@@ -53,7 +54,7 @@ def find_mode(
     scale = np.eye(size) if scale is None else scale
     for _ in range(_ROUNDS):
         centre = descend(potential, centre, scale, _ITERATIONS)
-        if same := [mode for mode in known if mode.holds(centre)]:
+        if same := [mode for mode in known if mode.holds(centre, potential)]:
             return same[0]
         before, (value, slope) = value, potential(centre)
         if value == math.inf:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,12 @@ class Whitening(NamedTuple):
     centre: Tensor
     scale: Tensor
 
+    @classmethod
+    def identity(cls, like: Tensor) -> "Whitening":
+        """Return the one that changes nothing."""
+        ones = torch.ones_like(like)
+        return cls(0 * ones, ones.diag() if len(like) <= _MOST_DENSE else ones)
+
 
 def suits_whitening(problem: Problem, density: Density) -> bool:
     """Tell whether a density is not huge, and no network's, whose curvature is too local."""
@@ -50,10 +57,7 @@ def suits_whitening(problem: Problem, density: Density) -> bool:
 def whiten_if_cheap(
     problem: Problem, density: Density, starts: Sequence[Tensor], steps: int
 ) -> tuple[list[Whitening], list[Tensor]] | None:
-    """Do as ``whiten``, for a method that will take ``steps`` gradients and never whiten again.
-
-    Return None unless that is cheap, and succeeds for each chain.
-    """
+    """Do as ``whiten``, if that is cheap beside a run that will take ``steps`` gradients."""
     data, model = problem.data, problem.model
     is_function = isinstance(data, Table) and model.structure.is_repeatable
     if not (is_function and suits_whitening(problem, density)):
@@ -61,22 +65,22 @@ def whiten_if_cheap(
     if model.shortcuts.minibatches and problem.numbers_read > _MOST_WORK:
         return None
     gradient = problem.runner.gradient(density, starts[0], steps)
-    whitenings, moved = whiten(gradient, starts, problem.seed / "whitening")
-    kept_its_start = any(z is start for z, start in zip(moved, starts, strict=True))
-    return None if kept_its_start else (whitenings, moved)
+    return whiten(gradient, starts, density.start, problem.seed / "whitening")
 
 
 def whiten(
-    gradient: Gradient, starts: Sequence[Tensor], seed: Seed
-) -> tuple[list[Whitening], list[Tensor]]:
+    gradient: Gradient, starts: Sequence[Tensor], centre: Tensor, seed: Seed
+) -> tuple[list[Whitening], list[Tensor]] | None:
     """Return for each chain a whitening, and an overdispersed start in its coordinates.
 
     ``gradient`` gives the negative log density and its gradient, as ``Runner.gradient`` does. Each
     chain descends from its own start, so chains that find different modes stay apart, and R-hat
-    shows it. A chain that finds neither a mode nor a bulk keeps its coordinates and start.
+    shows it. A slope's random start, times a column in raw units, can overflow or saturate a link,
+    so one more descent begins at the ``centre`` that the starts were drawn around. Return None if
+    no descent finds anything.
     """
     like, generator = starts[0], np.random.default_rng(int(seed))
-    points = [start.cpu().numpy().astype(float) for start in starts]
+    *points, tamest = (start.cpu().numpy().astype(float) for start in (*starts, centre))
     search = partial(find_mode, generator=generator, precision=torch.finfo(like.dtype).eps)
 
     def potential(point: np.ndarray) -> tuple[float, np.ndarray]:
@@ -86,45 +90,57 @@ def whiten(
         return found if is_finite else (math.inf, np.zeros_like(point))
 
     with np.errstate(all="ignore"):
-        modes: list[Mode | None] = [None] * len(points)
+        modes: Sequence[Mode | None] = [None] * len(points)
         if len(like) <= _MOST_FOR_A_MODE:
             scouts = points[0] + generator.uniform(-_REACH, _REACH, (_SCOUTS, len(like)))
-            modes = _modes(partial(search, potential), points, scouts)
-        bulks = list[Mode]()
-        for chain, mode in enumerate(modes):
-            if not (mode and mode.is_central):
-                bulk = _bulk(potential, search, mode.centre if mode else points[chain], bulks)
-                bulks += [bulk] if bulk else []
-                modes[chain] = bulk or mode
+            modes = _modes(partial(search, potential), points, list(scouts))
+        modes = _bulks(partial(_bulk, potential, search), modes, points, tamest)
 
-    whitenings, moved, ones = [], [], torch.ones_like(like)
-    for start, mode in zip(starts, modes, strict=True):
-        if mode:
-            whitenings.append(Whitening(like.new_tensor(mode.centre), like.new_tensor(mode.scale)))
-            moved.append(like.new_tensor(_dispersed(potential, mode, generator)))
-        else:
-            whitenings.append(
-                Whitening(0 * ones, ones.diag() if len(like) <= _MOST_DENSE else ones)
-            )
-            moved.append(start)
-    return whitenings, moved
+    if not (found := list(filter(None, modes))):
+        return None
+    return (
+        [Whitening(like.new_tensor(mode.centre), like.new_tensor(mode.scale)) for mode in found],
+        [like.new_tensor(_dispersed(potential, mode, generator)) for mode in found],
+    )
 
 
-def _modes(search: Search, points: list[np.ndarray], scouts: np.ndarray) -> list[Mode | None]:
+def _modes(
+    search: Search, points: list[np.ndarray], scouts: list[np.ndarray]
+) -> Sequence[Mode | None]:
     """Give each chain its own mode, unless that is negligible, or a weighty one has no chain."""
     found = list[Mode | None]()
     for point in [*points, *scouts]:
-        found.append(search(point, [mode for mode in found if mode]))
+        found.append(search(point, list(filter(None, found))))
         if len(found) == len(points) and not any(found):
             return found
-    heaviest, *_ = ranked = sorted(filter(None, found), key=lambda mode: -mode.log_mass)
-    least = heaviest.log_mass - _NEGLIGIBLE
-    own = [mode if mode and mode.log_mass > least else heaviest for mode in found[: len(points)]]
+    own = _unless_negligible(found, _NEGLIGIBLE)[: len(points)]
+    ranked = sorted(filter(None, found), key=lambda mode: -mode.log_mass)
     for mode in ranked:
         spare = [n for n in range(len(own)) if own[n] in own[:n]]
-        if spare and mode not in own and mode.log_mass > heaviest.log_mass - _WEIGHTY:
+        if spare and mode not in own and mode.log_mass > ranked[0].log_mass - _WEIGHTY:
             own[spare[-1]] = mode
-    return list(own)
+    return own
+
+
+def _bulks(
+    search: Search, modes: Sequence[Mode | None], points: list[np.ndarray], scout: np.ndarray
+) -> Sequence[Mode | None]:
+    """Give each chain whose mode is not central the bulk that it, or else its start, leads to."""
+    found = list[Mode | None]()
+    for mode, point in zip_longest(modes, [*points, scout]):
+        if not (mode and mode.is_central):
+            known = [other for other in found if other and (other.is_central or other not in modes)]
+            mode = search(mode.centre if mode else point, known) or mode
+        found.append(mode)
+    # These masses are rough, by up to a nat for each latent.
+    return _unless_negligible(found, _NEGLIGIBLE + len(scout))[: len(points)]
+
+
+def _unless_negligible(modes: list[Mode | None], nats: float) -> list[Mode | None]:
+    """Put the heaviest in the place of each that is missing, or lighter by so many nats."""
+    heaviest = max(filter(None, modes), key=lambda mode: mode.log_mass, default=None)
+    least = heaviest.log_mass - nats if heaviest else math.inf
+    return [mode if mode and mode.log_mass > least else heaviest for mode in modes]
 
 
 def _bulk(
