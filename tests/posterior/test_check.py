@@ -325,6 +325,18 @@ def test_adopted_draws_are_examined(exact):
     assert "not mixed" in bn.Posterior.from_draws(problem.model, draws).check(problem.x).problems[0]
 
 
+def test_a_chain_that_was_held_up_in_a_tail_is_loud(exact):
+    problem, posterior = exact
+    draws = {name: value.clone() for name, value in posterior.draws.items()}
+    bias, held_up = draws["bias"], len(draws["bias"]) // 25
+    sd = bias.std()
+    bias[100 : 100 + held_up] += 8 * sd
+    assert bias.std() > 1.5 * sd
+    report = bn.Posterior.from_draws(problem.model, draws, chains=4).check(problem.x)
+    assert report.table.loc["R-hat of 'bias'", "value"] < 1.1
+    assert "effective draws are down to" in report.problems[0]
+
+
 @pytest.mark.parametrize("link", [torch.sigmoid, torch.nn.functional.softplus])
 @pytest.mark.parametrize("is_hidden", [True, False])
 def test_a_link_makes_a_network_only_as_a_hidden_layer(link, is_hidden):

@@ -22,6 +22,7 @@ from bayesnets.predictive.families import ClassFamily
 
 _R_HAT, _EFFECTIVE = 1.1, 100  # with 100 effective draws, a mean is seldom 0.3 sds off
 _FEWEST_DRAWS, _MOST_ENTRIES = 8, 256  # in a chain; of one site
+_FEWEST_FOR_TAILS = 200
 _MOST_UNDONE = 0.01  # an undone step is a rejection, which does no harm while it is rare
 _MOST_SATURATED = 0.25
 _BLUR = 0.01  # a difference in probability that is of no account
@@ -68,7 +69,7 @@ def _of_sites(result: FitResult, model: BoundModel, x: Inputs) -> list[Finding]:
     values |= {name: values[name].reshape(site.shape) for name, site in model.sites.items()}
     has_labels = is_mixture(model, model.run(values, x))
     found = {
-        repr(name): _diagnosed([draws], result.chains, each_alone=has_labels)
+        repr(name): _diagnosed([draws], result.chains, each_alone=has_labels, tails=True)
         for name, draws in result.draws.stored.items()
         if name in model.sites
     }
@@ -99,10 +100,14 @@ def _unmixed(what: str, r_hat: Tensor, size: Tensor) -> str:
     )
 
 
-def _diagnosed(arrays: Iterable[Tensor], chains: int, each_alone: bool = False) -> list[Tensor]:
+def _diagnosed(
+    arrays: Iterable[Tensor], chains: int, each_alone: bool = False, tails: bool = False
+) -> list[Tensor]:
     """Return R-hat and effective draws of each entry that varies. Arrays have draws first.
 
     With ``each_alone``, draws are ranked within their chains, which may then differ in labels.
+    With ``tails``, effective draws are at most twice those of the outer 5% on either side. Those
+    are few if a chain was held up in a tail, which spoils a standard deviation.
     """
     flat = [array.reshape(len(array), -1) for array in arrays]
     values = torch.cat([a[:, :: 1 + a.shape[1] // _MOST_ENTRIES].cpu().double() for a in flat], 1)
@@ -115,9 +120,16 @@ def _diagnosed(arrays: Iterable[Tensor], chains: int, each_alone: bool = False) 
         each.argsort(dim=1, stable=True).argsort(1).double().reshape(chains, -1, values.shape[1])
         for each in (pools, (pools - pools.median(1, keepdim=True).values).abs())
     )
-    size = effective_sample_size(centre)
-    # The estimate is negative for a chain that alternates, which is better than independent.
-    size = torch.where(size > 0, size, len(values))
+
+    def effective(series: Tensor) -> Tensor:
+        # The estimate is negative for a chain that alternates, which is better than independent.
+        size = effective_sample_size(series.double())
+        return torch.where(size > 0, size, len(values))
+
+    size, count = effective(centre), pools.shape[1]
+    if tails and count >= _FEWEST_FOR_TAILS:
+        for is_outer in (centre < 0.05 * count, centre >= 0.95 * count):
+            size = size.minimum(2 * effective(is_outer))
     return [torch.maximum(split_gelman_rubin(centre), split_gelman_rubin(spread)), size]
 
 
