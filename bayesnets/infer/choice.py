@@ -24,7 +24,7 @@ from bayesnets.infer.tuning.scope import is_tunable_classifier
 from bayesnets.limits import check_float64
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
-from bayesnets.model.inputs import Batch, parts
+from bayesnets.model.inputs import Batch, row_size
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.model.sites import Role, is_unconstrained
 from bayesnets.model.symmetry import is_network
@@ -76,7 +76,7 @@ class Choice:
 
     def _for_a_statistical_model(self) -> Method:
         size = self._density.latent_size
-        row = sum(part[0].numel() for part in parts(self._rows.x)) if self.model.has_rows else 0
+        row = row_size(self._rows.x) if self.model.has_rows else 0
         inputs = len(self.data) * row
         if self._can_sample() and size <= _MOST_FOR_NUTS and not self.has_validation:
             is_large = inputs + self.model.activations(len(self.data)) > _MANY_NUMBERS

@@ -10,7 +10,7 @@ from bayesnets.infer.start import Start
 from bayesnets.infer.stopping import Validation
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
-from bayesnets.model.inputs import Batch, parts
+from bayesnets.model.inputs import Batch, row_size
 from bayesnets.posterior.checks.report import Finding
 from bayesnets.runtime.data import Data
 from bayesnets.runtime.runner import Runner
@@ -76,7 +76,7 @@ class Problem:
     @property
     def numbers_read(self) -> int:
         """The same, plus the inputs: roughly the cost of a model that has no hidden layer."""
-        row = sum(part[0].numel() for part in parts(self.some_rows.x)) if self.model.has_rows else 0
+        row = row_size(self.some_rows.x) if self.model.has_rows else 0
         return self.activations + len(self.data) * row
 
     def with_only(self, varying: Collection[str]) -> "Problem":

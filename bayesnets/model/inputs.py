@@ -24,6 +24,11 @@ def parts(x: Inputs) -> list[Tensor]:
     return list(x.values()) if isinstance(x, Mapping) else [x]
 
 
+def row_size(x: Inputs) -> int:
+    """Return how many numbers one row holds."""
+    return sum(part[0].numel() for part in parts(x))
+
+
 def count_rows(x: Inputs) -> int:
     """Return the length of the first axis."""
     return len(parts(x)[0])

@@ -66,7 +66,8 @@ class _Hamiltonian(Method):
             return run(starts, kernel, steps)
         gradient = problem.runner.gradient(density, starts[0], gradients)
         found = whiten(gradient, starts, density.start, problem.seed / "whitening")
-        frames, moved = found or ([Whitening.identity(starts[0])] * self.chains, starts)
+        plain = Whitening.of(torch.zeros_like(starts[0]), torch.ones_like(starts[0]))
+        frames, moved = found or ([plain] * self.chains, starts)
         if self.warmup < _WARMUP_TO_REWHITEN or frames[0].scale.ndim == 1:
             return run(moved, kernel, steps, frames=frames)  # the kernel itself tunes a diagonal
         half = kernel._replace(warmup=self.warmup // 2)  # one program serves both halves

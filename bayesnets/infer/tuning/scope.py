@@ -15,7 +15,7 @@ from bayesnets.infer.tuning.scores import (
     TemperedDiscrete,
 )
 from bayesnets.model.density import Density
-from bayesnets.model.inputs import parts
+from bayesnets.model.inputs import parts, row_size
 from bayesnets.nn import likelihoods
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.units import InUnits
@@ -81,7 +81,7 @@ def _is_open(function: Callable, density: Density, data: Data, start: Start) -> 
     fixed = *density.held.values(), *model.constants.values()
     weights = density.size + sum(tensor.numel() for tensor in fixed)
     is_table = all(part.ndim <= 2 for part in x) and not model.structure.convolves
-    is_narrow = sum(part[0].numel() for part in x) <= _MOST_COLUMNS
+    is_narrow = row_size(data.rows.x) <= _MOST_COLUMNS
     has_columns = is_narrow and any(part.is_floating_point() for part in x)
     most_rows, most_weights = _MOST_OF_COLUMNS if has_columns else _MOST_OF_OTHERS
     trained = sum(site.start.numel() for site in density.sites.values() if site.is_weight)

@@ -76,7 +76,8 @@ def find_bulk(potential: Potential, centre: np.ndarray, known: list[Mode]) -> Mo
         best, centre = latest, descend(blur, centre, sds, _EVALUATIONS)
         if same := [mode for mode in known if mode.holds(centre, potential)]:
             return same[0]
-    return best if best and np.std(potential(best.centre)[1] * best.scale) < _STEEP else None
+    is_level = best and np.square(potential(best.centre)[1] * best.scale).mean() < _STEEP**2
+    return best if is_level else None
 
 
 @lru_cache(1)

@@ -9,10 +9,10 @@ import numpy as np
 from bayesnets.compiler.frames import in_frame, position
 
 _ROUNDS, _ITERATIONS, _PAIRS = 6, 150, 8
-# Nats for each latent by which the density may fall faster than its Gaussian. NUTS mends the rest.
-_ROUGH, _CLOSE = 100.0, 2.0
-_WELL = 3.0  # nats
-_DRIFT = 0.25  # the mean square distance from the mass, in standard deviations
+# Nats for each latent by which the density may fall faster than its Gaussian: at any mode, and at
+# a central one, which is also near the mass, as a mean square of standard deviations.
+_ROUGH, _CLOSE, _DRIFT = 100.0, 2.0, 0.25
+_WELL = 3.0  # nats below a mode, at which a point belongs to another
 
 # From a point to the negative log density and its gradient. Where the model fails, it is infinite.
 Potential = Callable[[np.ndarray], tuple[float, np.ndarray]]
@@ -80,9 +80,8 @@ def find_mode(
     # Over opposite draws a Gaussian's slopes cancel. What is left points to the mass.
     drift = np.square(slopes.mean(0) @ scale).mean()
     log_mass, is_central = np.linalg.slogdet(scale)[1] - value, misfit < _CLOSE and drift < _DRIFT
-    return (
-        Mode(centre, nearest_to_the_axes(scale), log_mass, is_central) if misfit < _ROUGH else None
-    )
+    mode = Mode(centre, nearest_to_the_axes(scale), log_mass, is_central)
+    return mode if misfit < _ROUGH else None
 
 
 def descend(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
@@ -41,10 +40,9 @@ class Whitening(NamedTuple):
     scale: Tensor
 
     @classmethod
-    def identity(cls, like: Tensor) -> "Whitening":
-        """Return the one that changes nothing."""
-        ones = torch.ones_like(like)
-        return cls(0 * ones, ones.diag() if len(like) <= _MOST_DENSE else ones)
+    def of(cls, centre: Tensor, scale: Tensor) -> "Whitening":
+        """Return one whose ``scale`` has the form that its size calls for."""
+        return cls(centre, scale.diag() if scale.ndim == 1 and len(scale) <= _MOST_DENSE else scale)
 
 
 def suits_whitening(problem: Problem, density: Density) -> bool:
@@ -99,7 +97,7 @@ def whiten(
     if not (found := list(filter(None, modes))):
         return None
     return (
-        [Whitening(like.new_tensor(mode.centre), like.new_tensor(mode.scale)) for mode in found],
+        [Whitening.of(like.new_tensor(mode.centre), like.new_tensor(mode.scale)) for mode in found],
         [like.new_tensor(_dispersed(potential, mode, generator)) for mode in found],
     )
 
@@ -148,10 +146,10 @@ def _bulk(
 ) -> Mode | None:
     """Return the bulk that a point leads to, with its correlations if they are not too many."""
     bulk = find_bulk(potential, point, known)
-    if not bulk or bulk in known or len(point) > _MOST_DENSE:
+    has_failed = any(mode.scale.ndim == 1 for mode in known)  # which is slow, and would recur
+    if not bulk or bulk in known or has_failed or len(point) > _MOST_DENSE:
         return bulk
-    blur, bulk = Blur(potential, bulk.scale), replace(bulk, scale=np.diag(bulk.scale))
-    return search(blur, bulk.centre, known, bulk.scale) or bulk
+    return search(Blur(potential, bulk.scale), bulk.centre, known, np.diag(bulk.scale)) or bulk
 
 
 def _dispersed(potential: Potential, mode: Mode, generator: np.random.Generator) -> np.ndarray:
