@@ -13,8 +13,10 @@ from bayesnets.infer.batch_norm import statistics_by_draw
 from bayesnets.infer.problem import Problem
 from bayesnets.model.density import Density
 from bayesnets.model.sites import is_unconstrained
+from bayesnets.model.symmetry import is_network
 from bayesnets.nn.bnn import BNN
 from bayesnets.posterior.draws import MOST_STORED, Draws, FactoredNormal, FitResult, Mixture
+from bayesnets.runtime.seeds import Seed
 
 
 def from_vectors(
@@ -52,7 +54,11 @@ def from_gaussians(
     if count * density.size <= MOST_STORED:
         if len(gaussians) == 1 and isinstance(problem.function, BNN):  # for as_prior
             fields["gaussian"] = replace(mixture, places=places)
-        return from_vectors(problem, density, mixture.vectors(range(count)), history, **fields)
+        if len(gaussians) > 1 or gaussians[0].mirrored or is_network(density.model):
+            thetas = mixture.vectors(range(count))
+        else:  # people read these sites' moments, which chance would move by 7% of an sd
+            thetas = _stratified(gaussians[0], count, problem.seed / "draws")
+        return from_vectors(problem, density, thetas, history, **fields)
 
     rest = []  # constrained sites and statistics are small, and are stored as usual
     for number in range(
@@ -113,6 +119,14 @@ def constrain(problem: Problem, density: Density, thetas: Tensor) -> dict[str, T
             found = [*map(torch.stack, zip(*map(replayed, thetas), strict=True))]
         values |= dict(zip(moving, found, strict=True))
     return values
+
+
+def _stratified(gaussian: FactoredNormal, count: int, seed: Seed) -> Tensor:
+    """Return draws whose noise is a Latin hypercube (McKay et al., 1979). Each is still exact."""
+    shape = 2, count, gaussian.noise_size
+    order, within = torch.rand(shape, generator=seed.generator(), dtype=torch.float64)
+    noise = torch.special.ndtri((order.argsort(0) + within) / count)
+    return gaussian.mean + gaussian.spread_(noise.to(gaussian.mean))
 
 
 def _values(problem: Problem, density: Density, thetas: Tensor) -> dict[str, Tensor]:

@@ -168,6 +168,18 @@ def test_a_stated_mean_field_stays_independent_in_the_models_own_sites():
     assert abs(np.corrcoef(posterior.draws["beta"].T)[0, 1]) < 0.1
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gaussians_few_draws_have_its_moments_more_nearly_than_chance_would(seed):
+    def model():
+        pyro.sample("z", dist.Normal(torch.zeros(40), 1.0).to_event(1))
+
+    method = bn.infer.SVI(guide="mean-field", steps=1000)
+    draws = bn.fit(model, args=(), method=method, seed=seed, progress=False).draws["z"]
+    # The worst of 40 would be off by about 0.17 and 0.12.
+    np.testing.assert_allclose(draws.mean(0), 0, atol=0.04)
+    np.testing.assert_allclose(draws.std(0), 1, atol=0.05)
+
+
 def test_a_short_warm_start_stays_whitened_and_follows_the_new_rows():
     options = {"seed": 0, "progress": False, "engine": "eager"}
     first = bn.fit(trend, YEARS, PRICES + 1e7, method=bn.infer.SVI(steps=400), **options)
