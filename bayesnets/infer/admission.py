@@ -138,14 +138,18 @@ def check_model(model: BoundModel, method: Method, data: Data) -> None:
 @torch.no_grad()
 def run_every_row(model: BoundModel, data: Data, last: LastLayer | None = None) -> None:
     """Run the model with all of torch's checks on, which later runs skip."""
-    density = Density(model)
+    density, priors = Density(model), []
     # A slope's random start, times a column in raw units, may overflow. ``last`` watches one pass.
     with nullcontext() if last else suppress(ValueError):
-        return _run_at(density, initial(density, Seed(0)), data, last)
-    _run_at(density, density.start, data, last)
+        priors = _priors_by_batch(density, initial(density, Seed(0)), data, last)
+    priors = priors or _priors_by_batch(density, density.start, data, last)
+    if not all(agree(priors[0], prior) for prior in priors):  # as later rows may reveal
+        raise ValueError(f"{_NOT_A_SUM} {_MAKE_IT_A_SUM}")
 
 
-def _run_at(density: Density, theta: torch.Tensor, data: Data, last: LastLayer | None) -> None:
+def _priors_by_batch(
+    density: Density, theta: torch.Tensor, data: Data, last: LastLayer | None
+) -> list[torch.Tensor]:
     model, priors, known = density.model, [], KnownTargets()
     with model.comparable():
         for batch in data.sweep(
@@ -165,6 +169,5 @@ def _run_at(density: Density, theta: torch.Tensor, data: Data, last: LastLayer |
                     "The model's log density is not finite at its starting point. Standardise x "
                     "and y, and check the initial weights and any factors."
                 )
-            if not agree(priors[0], priors[-1]):  # which rows beyond the inspected ones may reveal
-                raise ValueError(f"{_NOT_A_SUM} {_MAKE_IT_A_SUM}")
     known.check()
+    return priors

@@ -114,8 +114,8 @@ def check_for_a_funnel(problem: Problem, density: Density, losses: Tensor) -> No
     """
     variance = (losses.double() * problem.data.total_weight).var(1).mean()
     trouble = (
-        "The posterior has a funnel, whose neck these chains miss, so they overstate a scale. "
-        "Use a non-centred model."
+        "The posterior has a funnel, or very heavy tails. These chains cannot follow either, so "
+        "they may misstate a scale. Use a non-centred model, or method='nuts'."
     )
     fraction = density.size / (density.size / 2 + variance)
     problem.note(Finding.at_least("fraction of missing information", fraction, 0.3, trouble))

@@ -52,9 +52,10 @@ def from_gaussians(
         if is_unconstrained(site.support)
     }
     if count * density.size <= MOST_STORED:
-        if len(gaussians) == 1 and isinstance(problem.function, BNN):  # for as_prior
+        is_bnn = isinstance(problem.function, BNN)
+        if len(gaussians) == 1 and is_bnn:  # for as_prior, and to save in place of the draws
             fields["gaussian"] = replace(mixture, places=places)
-        if len(gaussians) > 1 or gaussians[0].mirrored or is_network(density.model):
+        if len(gaussians) > 1 or gaussians[0].mirrored or is_bnn or is_network(density.model):
             thetas = mixture.vectors(range(count))
         else:  # people read these sites' moments, which chance would move by 7% of an sd
             thetas = _stratified(gaussians[0], count, problem.seed / "draws")

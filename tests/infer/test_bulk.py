@@ -71,6 +71,18 @@ def test_svi_leaves_a_non_centred_models_mode_for_its_mass():
     assert abs(fit(districts, "svi", y, False).draws["between"].mean() - mean) < 0.5 * sd
 
 
+@pytest.mark.filterwarnings("ignore::bayesnets.errors.ConvergenceWarning")
+@pytest.mark.parametrize("groups", [60, 310])
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_a_warm_start_of_no_steps_stays_where_it_was(groups, is_centred):
+    y = prices(groups, 3, between=0.7 * NOISE)
+    options = {"args": (y, is_centred), "progress": False}
+    first = bn.fit(districts, method=bn.infer.SVI(steps=1000), seed=0, **options)
+    again = bn.fit(districts, method=bn.infer.SVI(steps=0), init=first, seed=1, **options)
+    before, after = first.draws["between"], again.draws["between"]
+    assert abs(after.mean() - before.mean()) < 0.2 * before.std()
+
+
 @pytest.mark.parametrize("method", ["mclmc", "sghmc"])
 def test_chains_that_cannot_enter_a_funnel_say_so(method):
     with pytest.warns(ConvergenceWarning, match="has a funnel"):

@@ -94,6 +94,17 @@ def test_chains_go_to_the_modes_that_have_mass(log_odds, starts, centres):
     np.testing.assert_allclose([w.centre[0] for w in whitenings], centres, atol=0.05)
 
 
+@pytest.mark.parametrize("size", [10, 80])
+def test_scouts_find_a_heavy_mode_among_many_latents(size):
+    def log_density(theta):
+        light, heavy = (dist.Normal(*each).log_prob(theta[0]) for each in [(0, 0.3), (2.5, 0.2)])
+        return light.logaddexp(heavy + 20) - theta[1:].square().sum() / 2
+
+    starts = list(0.05 * Seed(1).normal(4, size, like=MEAN))
+    whitenings, _ = whiten(gradient_of(log_density), starts, Seed(0))
+    assert max(w.centre[0] for w in whitenings) == pytest.approx(2.5, abs=0.05)
+
+
 YEARS = torch.linspace(1990, 2020, 50)
 PRICES = 3e3 * (YEARS - 1900) + 2e4 * Seed(0).normal(50, like=YEARS)
 

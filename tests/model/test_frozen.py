@@ -124,6 +124,15 @@ def test_a_file_without_frozen_weights_is_small_and_knows_its_base(dtype, tmp_pa
     np.testing.assert_allclose(loaded.predict(X).draw_probs, posterior.predict(X).draw_probs, 1e-5)
 
 
+def test_a_small_file_of_a_linear_model_holds_its_gaussian_in_place_of_its_draws(tmp_path):
+    x = torch.randn(50, 200, generator=torch.Generator().manual_seed(0))
+    model = bn.BNN(torch.nn.Linear(200, 1), bn.nn.Gaussian())
+    posterior = bn.fit(model, x, x[:, 0], method=bn.infer.SVI(steps=5), seed=0, progress=False)
+    for frozen in (True, False):
+        posterior.save(tmp_path / f"{frozen}.nc", frozen=frozen)
+    assert (tmp_path / "False.nc").stat().st_size < 0.5 * (tmp_path / "True.nc").stat().st_size
+
+
 def test_a_hand_written_model_leaves_out_the_modules_that_it_calls(tmp_path):
     def model_on(net):
         def model(x, y=None):

@@ -71,8 +71,7 @@ def find_bulk(potential: Potential, centre: np.ndarray, known: list[Mode]) -> Mo
         sds = blur.sds
         latest = Mode(centre, sds, np.log(sds).sum() - potential(centre)[0], is_central=True)
         if best and latest.log_mass < best.log_mass + _LEAST_GAIN:
-            best = max(best, latest, key=lambda mode: mode.log_mass)
-            break
+            break  # without that last move, so that a search from the result stays there
         best, centre = latest, descend(blur, centre, sds, _EVALUATIONS)
         if same := [mode for mode in known if mode.holds(centre, potential)]:
             return same[0]
@@ -82,5 +81,5 @@ def find_bulk(potential: Potential, centre: np.ndarray, known: list[Mode]) -> Mo
 
 @lru_cache(1)
 def _signs(size: int) -> np.ndarray:
-    """These never vary, so that every chain and every warm start finds the same centre."""
+    """These never vary, so that chains which reach one bulk find much the same centre."""
     return np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, size))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
@@ -87,69 +88,70 @@ def whiten(
         is_finite = math.isfinite(found[0]) and np.isfinite(found[1]).all()
         return found if is_finite else (math.inf, np.zeros_like(point))
 
+    size, chains = len(like), len(points)
+    scouts = points[0] + generator.uniform(-_REACH, _REACH, (_SCOUTS * (size <= _MOST_DENSE), size))
     with np.errstate(all="ignore"):
-        modes: Sequence[Mode | None] = [None] * len(points)
-        if len(like) <= _MOST_FOR_A_MODE:
-            scouts = points[0] + generator.uniform(-_REACH, _REACH, (_SCOUTS, len(like)))
+        if size <= _MOST_FOR_A_MODE:
             modes = _modes(partial(search, potential), points, list(scouts))
-        modes = _bulks(partial(_bulk, potential, search), modes, points, tamest)
+            bulks = _bulks(potential, modes, [*points, tamest])
+        else:
+            bulks = _bulks(potential, [], [*points, tamest, *scouts])
+        # These masses are rough, by up to a nat for each latent.
+        modes = _assigned(bulks, chains, _NEGLIGIBLE + size)
+        modes = _correlated(potential, search, modes) if size <= _MOST_DENSE else modes
 
-    if not (found := list(filter(None, modes))):
+    if not modes:
         return None
     return (
-        [Whitening.of(like.new_tensor(mode.centre), like.new_tensor(mode.scale)) for mode in found],
-        [like.new_tensor(_dispersed(potential, mode, generator)) for mode in found],
+        [Whitening.of(like.new_tensor(mode.centre), like.new_tensor(mode.scale)) for mode in modes],
+        [like.new_tensor(_dispersed(potential, mode, generator)) for mode in modes],
     )
 
 
-def _modes(
-    search: Search, points: list[np.ndarray], scouts: list[np.ndarray]
-) -> Sequence[Mode | None]:
-    """Give each chain its own mode, unless that is negligible, or a weighty one has no chain."""
+def _modes(search: Search, points: list[np.ndarray], scouts: list[np.ndarray]) -> list[Mode]:
+    """Return a mode for each chain, or none at all."""
     found = list[Mode | None]()
     for point in [*points, *scouts]:
         found.append(search(point, list(filter(None, found))))
         if len(found) == len(points) and not any(found):
-            return found
-    own = _unless_negligible(found, _NEGLIGIBLE)[: len(points)]
-    ranked = sorted(filter(None, found), key=lambda mode: -mode.log_mass)
+            break
+    return _assigned(found, len(points), _NEGLIGIBLE)
+
+
+def _bulks(potential: Potential, modes: list[Mode], points: list[np.ndarray]) -> list[Mode | None]:
+    """Return the bulk that each point leads to, by way of its mode if it has one."""
+    found = list[Mode | None]()
+    for mode, point in zip_longest(modes, points):
+        if not (mode and mode.is_central):
+            known = [other for other in found if other and other.is_central]
+            mode = find_bulk(potential, mode.centre if mode else point, known) or mode
+        found.append(mode)
+    return found
+
+
+def _assigned(found: list[Mode | None], chains: int, negligible: float) -> list[Mode]:
+    """Give each chain its own mode, unless that is negligible, or a weighty one has no chain."""
+    if not (ranked := sorted(filter(None, found), key=lambda mode: -mode.log_mass)):
+        return []
+    most = ranked[0].log_mass
+    own = [m if m and m.log_mass > most - negligible else ranked[0] for m in found[:chains]]
     for mode in ranked:
-        spare = [n for n in range(len(own)) if own[n] in own[:n]]
-        if spare and mode not in own and mode.log_mass > ranked[0].log_mass - _WEIGHTY:
+        spare = [n for n in range(chains) if own[n] in own[:n] or own[n].log_mass < most - _WEIGHTY]
+        if spare and mode not in own and mode.log_mass > most - _WEIGHTY:
             own[spare[-1]] = mode
     return own
 
 
-def _bulks(
-    search: Search, modes: Sequence[Mode | None], points: list[np.ndarray], scout: np.ndarray
-) -> Sequence[Mode | None]:
-    """Give each chain whose mode is not central the bulk that it, or else its start, leads to."""
-    found = list[Mode | None]()
-    for mode, point in zip_longest(modes, [*points, scout]):
-        if not (mode and mode.is_central):
-            known = [other for other in found if other and (other.is_central or other not in modes)]
-            mode = search(mode.centre if mode else point, known) or mode
-        found.append(mode)
-    # These masses are rough, by up to a nat for each latent.
-    return _unless_negligible(found, _NEGLIGIBLE + len(scout))[: len(points)]
-
-
-def _unless_negligible(modes: list[Mode | None], nats: float) -> list[Mode | None]:
-    """Put the heaviest in the place of each that is missing, or lighter by so many nats."""
-    heaviest = max(filter(None, modes), key=lambda mode: mode.log_mass, default=None)
-    least = heaviest.log_mass - nats if heaviest else math.inf
-    return [mode if mode and mode.log_mass > least else heaviest for mode in modes]
-
-
-def _bulk(
-    potential: Potential, search: Search, point: np.ndarray, known: list[Mode]
-) -> Mode | None:
-    """Return the bulk that a point leads to, with its correlations if they are not too many."""
-    bulk = find_bulk(potential, point, known)
-    has_failed = any(mode.scale.ndim == 1 for mode in known)  # which is slow, and would recur
-    if not bulk or bulk in known or has_failed or len(point) > _MOST_DENSE:
-        return bulk
-    return search(Blur(potential, bulk.scale), bulk.centre, known, np.diag(bulk.scale)) or bulk
+def _correlated(potential: Potential, search: Search, modes: list[Mode]) -> list[Mode]:
+    """Give each bulk the curvature of its blurred density, until that fails: it would again."""
+    full = dict[Mode, Mode]()
+    for bulk in dict.fromkeys(mode for mode in modes if mode.scale.ndim == 1):
+        blur, known = Blur(potential, bulk.scale), list(full.values())
+        if not (mode := search(blur, bulk.centre, known, np.diag(bulk.scale))):
+            break
+        is_there = mode not in known and mode.holds(bulk.centre, blur)
+        full[bulk] = replace(mode, centre=bulk.centre) if is_there else mode  # for a warm start
+    return [full.get(mode, mode) for mode in modes]
 
 
 def _dispersed(potential: Potential, mode: Mode, generator: np.random.Generator) -> np.ndarray:

@@ -37,7 +37,7 @@ from bayesnets.runtime.feed import Tick
 INIT_SCALE = 0.003
 _START = 0.7  # of the spread that the curvature at a mode gives
 _WHITENED_LR = 0.04  # in those spreads, of which a skewed posterior's mean may lie many away
-_WHITENED = "whitened mean"
+_WHITENED, _CENTRE = "whitened mean", "whitening centre"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +99,8 @@ class SVI(Method):
         steps = training.usual_steps if self.steps is None else self.steps
         previous = problem.start.previous
         is_worthwhile = steps >= FEWEST_STEPS or (previous and _WHITENED in previous.state)
-        if is_worthwhile and (found := whiten_if_cheap(problem, problem.density, [theta], steps)):
+        near = problem.start.recall(_CENTRE, theta)  # where the same rows find the same whitening
+        if is_worthwhile and (found := whiten_if_cheap(problem, problem.density, [near], steps)):
             return self._fit_whitened(problem, found[0][0], training)
 
         density = problem.density
@@ -141,7 +142,7 @@ class SVI(Method):
         objective = replace(plain, loss=loss, members=[frame], prior_warmup=1)
         (vector,), history = minimise(problem, objective, [torch.cat([z, shape])], training)
         z, shape = vector.split([density.size, len(shape)])
-        state = {kind: shape, _WHITENED: z}
+        state = {kind: shape, _WHITENED: z, _CENTRE: frame.centre}
         return self._result(problem, guide, position(frame, z), shape, history, state)
 
     def _plain_guide(self, size: int) -> tuple[str, GaussianGuide]:
