@@ -1,7 +1,6 @@
 """Twelve statistical models on simulated data, five of them with over 300 latent numbers.
 
-No default or check was set on them. Each one's reference is a long, careful run of NUTS, which
-posteriordb.py compares with Stan's.
+Each one's reference is a long, careful run of NUTS, which posteriordb.py compares with Stan's.
 """
 
 import numpy as np
