@@ -55,7 +55,8 @@ def from_gaussians(
         is_bnn = isinstance(problem.function, BNN)
         if len(gaussians) == 1 and is_bnn:  # for as_prior, and to save in place of the draws
             fields["gaussian"] = replace(mixture, places=places)
-        if len(gaussians) > 1 or gaussians[0].mirrored or is_bnn or is_network(density.model):
+        follows_seed = is_bnn or is_network(density.model) or problem.start.resumes_0_1
+        if follows_seed or len(gaussians) > 1 or gaussians[0].mirrored:
             thetas = mixture.vectors(range(count))
         else:  # people read these sites' moments, which chance would move by 7% of an sd
             thetas = _stratified(gaussians[0], count, problem.seed / "draws")

@@ -11,7 +11,7 @@ from scipy.special import expit
 
 import bayesnets as bn
 from bayesnets.compiler.derivatives import value_and_grad
-from bayesnets.infer import fitting
+from bayesnets.infer import collect, fitting
 from bayesnets.infer.identity import identity_of
 from bayesnets.infer.whitening import Whitening, placing, rewhiten
 from bayesnets.runtime.seeds import Seed
@@ -208,7 +208,8 @@ def test_a_checkpoint_goes_on_in_its_own_coordinates(method, was_whitened, tmp_p
     options = {"method": method, "seed": 0, "checkpoint": tmp_path / "fit.nc", "progress": False}
     with monkeypatch.context() as patch:
         if not was_whitened:  # write it as version 0.1 did
-            patch.setattr(placing, "is_network", lambda model: True)
+            for module in (placing, collect):
+                patch.setattr(module, "is_network", lambda model: True)
             patch.setattr(fitting, "identity_of", without_probes)
         first = bn.fit(trend, YEARS, PRICES, **options)
     again = bn.fit(trend, YEARS, PRICES, **options)
