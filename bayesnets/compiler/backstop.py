@@ -48,27 +48,38 @@ def check_agreement(
     some floats may be labels, which cannot be displaced.
     """
 
-    def agrees(found: Sequence[Tensor], point: Point) -> bool:
+    def expected(point: Point) -> Sequence[Tensor]:
         with plain_kernels():  # cuDNN's round to TF32 by default, and oneDNN's on request
-            return all(starmap(_is_close, zip(found, eager(point), strict=True)))
+            return eager(point)
 
     for point in points:
         found, in_range = compiled(point)
         if np.all(np.asarray(in_range)):
             break
     check_in_range(in_range)
-    if agrees(found, point):
+    if all(starmap(_is_close, zip(found, expected(point), strict=True))):
         return
     # Rounding may have put the engines on two sides of a ReLU's kink. A fault is also next door.
     found, in_range = compiled(point := displaced(point, by=1e-3))
-    if not (np.all(np.asarray(in_range)) and agrees(found, point)):
-        raise CompilationError("compiled and eager results differ at a second point")
+    if np.all(np.asarray(in_range)):
+        # Or the function magnifies rounding, as where large gradients cancel.
+        nearby = expected(tree_map(_rounded, point))
+        if all(starmap(_is_close, zip(found, expected(point), nearby, strict=True))):
+            return
+    raise CompilationError("compiled and eager results differ at a second point")
 
 
-def _is_close(ours: Tensor, theirs: Tensor) -> bool:
+def _rounded(tensor: Tensor) -> Tensor:
+    is_float = tensor.is_floating_point()
+    return displaced(tensor, by=4 * torch.finfo(tensor.dtype).eps) if is_float else tensor
+
+
+def _is_close(ours: Tensor, theirs: Tensor, nearby: Tensor | None = None) -> bool:
+    """Compare two results. How far ``theirs`` is from its like ``nearby`` counts as rounding."""
     allowed, finite = tolerance(theirs.dtype, theirs.device), theirs.isfinite()
     ours, theirs = ours[finite].double(), theirs[finite].double()
-    return bool((ours - theirs).norm() <= allowed * (theirs.norm() + 0.01))
+    noise = 0 if nearby is None else (nearby[finite].double() - theirs).nan_to_num(0, 0, 0).norm()
+    return bool((ours - theirs).norm() <= allowed * (theirs.norm() + 0.01) + 8 * noise)
 
 
 def tolerance(dtype: torch.dtype, device: torch.device) -> float:
