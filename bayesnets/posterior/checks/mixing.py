@@ -116,8 +116,7 @@ def _diagnosed(
         return [values[0], values[0]]
     pools = values.unflatten(0, (chains if each_alone else 1, -1))
     centre, spread = (
-        # A stable sort orders a stuck chain's ties in time, which then shows as a drift.
-        each.argsort(dim=1, stable=True).argsort(1).double().reshape(chains, -1, values.shape[1])
+        _ranks(each).double().reshape(chains, -1, values.shape[1])
         for each in (pools, (pools - pools.median(1, keepdim=True).values).abs())
     )
 
@@ -131,6 +130,18 @@ def _diagnosed(
         for is_outer in (centre < 0.05 * count, centre >= 0.95 * count):
             size = size.minimum(2 * effective(is_outer))
     return [torch.maximum(split_gelman_rubin(centre), split_gelman_rubin(spread)), size]
+
+
+def _ranks(pools: Tensor) -> Tensor:
+    """Rank ``(pools, draws, entries)`` along the draws.
+
+    Ties, as of a link that saturates, are broken by lot. But where a whole draw repeats, the chain
+    is stuck. Those are ordered in time, which then shows as a drift.
+    """
+    runs = (pools != pools.roll(1, 1)).any(2, keepdim=True).cumsum(1)
+    lots = torch.from_numpy(np.random.default_rng(0).random(1 + pools.shape[1]))[runs]
+    shuffle = lots.argsort(dim=1, stable=True).expand_as(pools)
+    return shuffle.gather(1, pools.gather(1, shuffle).argsort(dim=1, stable=True)).argsort(1)
 
 
 def _predictions(
