@@ -25,7 +25,8 @@ class Discovery(Replay):
 
     Four hints are read from a site's ``infer`` dict: ``"weight"`` is the module's parameter that
     the site stands in for, and ``"start"`` is where to start, if not at that parameter.
-    ``"index"`` marks an epistemic index, and ``"builtin"`` a site of the library's own.
+    ``"index"`` marks an epistemic index, and ``"builtin"`` a site of the library's own. Values lie
+    at random around the starts, and ``reach`` multiplies how far.
 
     Attributes
     ----------
@@ -49,9 +50,10 @@ class Discovery(Replay):
         dtype: torch.dtype,
         device: torch.device,
         validate: bool = False,
+        reach: float = 1.0,
     ) -> None:
         super().__init__({}, {}, count_rows(x), dtype)
-        self.modules, self.device = Modules(function), device
+        self.modules, self.device, self._reach = Modules(function), device, reach
         self.provenance = Provenance({}, validate)
         self.sites: dict[str, Site] = {}
         self.plates: dict[str, dict[str, int | None]] = {}
@@ -134,7 +136,7 @@ class Discovery(Replay):
                 else:
                     start = biject_to(support).inv(widened(given).expand(shape_of(prior)).clone())
                     self.replaced.add(id(hints.get("weight")))
-                value = biject_to(support)(start + spread * torch.randn_like(start))
+                value = biject_to(support)(start + self._reach * spread * torch.randn_like(start))
         is_builtin = "builtin" in hints
         site = Site(name, role, value.shape, start, spread, support, "weight" in hints, is_builtin)
         return self._keep(site, value)

@@ -1,7 +1,7 @@
 """Find how a model reads its input: in what form and dtype, where, and how many rows at once."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from typing import Any
 
@@ -21,6 +21,7 @@ NUMBERS_AT_ONCE = 2**22  # in one activation
 _WORK_AT_ONCE = 2**30  # weights times rows
 _PILOT_ROWS = 8
 _SEED = 2968811710  # of the starting values, by which a checkpoint knows its model
+_REACHES = (1.0, 1e-7)  # a random slope, times a column in raw units, may overflow a link
 
 
 class Reading:
@@ -44,12 +45,13 @@ class Reading:
         self.device = chosen_device(device, owned + given)
         dtypes, schemas = _dtypes(owned, given), [schema] if schema else Schema.of(x).readings(x)
         failures: dict[int, Exception] = {}
-        for is_pilot, self.schema, self.dtype in product((True, False), schemas, dtypes):
+        trials = product(_REACHES, (True, False), schemas, dtypes)
+        for self._reach, is_pilot, self.schema, self.dtype in trials:
             inputs = self.schema.convert(x, self.dtype, self.device)
             n = count_rows(inputs)
             targets = None if y is None else targets_for(function, y, n, self.dtype, self.device)
             if not is_pilot and sum(map(Tensor.numel, parts(inputs))) > NUMBERS_AT_ONCE:
-                break
+                continue
             some = torch.arange(n)[:: -(-n // _PILOT_ROWS) if is_pilot else 1]
             try:
                 run, _ = self.discover(inputs, targets, some, validate=True)
@@ -90,14 +92,15 @@ class Reading:
     ) -> tuple[Discovery, Batch]:
         """Make a first run on some rows. Without ``y``, a draw of the last site stands for it."""
         x, y = take_rows(x, some), None if y is None else y[some]
+        first_run = partial(Discovery, self._function, x, reach=self._reach)
         with seeded(_SEED, self.device):
             if y is None:
-                run = Discovery(self._function, x, None, self.dtype, self.device)
+                run = first_run(None, self.dtype, self.device)
                 if not run.latents:
                     raise ValueError(NOTHING_OBSERVED)
                 y = next(reversed(run.latents.values())).value.detach()
                 y = y if y.shape[:1] == (run.rows,) else y.expand(run.rows, *y.shape)
-            run = Discovery(self._function, x, y, self.dtype, self.device, validate)
+            run = first_run(y, self.dtype, self.device, validate)
         return run, Batch.of(x, y, self.dtype)
 
 
