@@ -74,7 +74,7 @@ def place_chains(
     if warmup >= FEWEST_STEPS and (
         found := whiten_if_cheap(problem, density, starts, warmup * len(starts))
     ):
-        return found
+        return found.frames, found.starts
     if steps is None and problem.start.is_warm:
         steps = 0
     training = Training("start", steps, batch_size, usual_steps=1000)

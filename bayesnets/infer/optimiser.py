@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bayesnets.compiler.derivatives import value_and_grad
+from bayesnets.compiler.frames import position
 from bayesnets.errors import DivergenceError
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.whitening import FEWEST_STEPS, Whitening, whiten_if_cheap
 from bayesnets.model.density import Density
 from bayesnets.model.sites import is_unconstrained
 from bayesnets.posterior.checks.report import Finding
@@ -21,6 +23,7 @@ from bayesnets.runtime.loop import Callback
 Loss = Callable[[Tensor, Tick, Any], Tensor]
 
 _BETA1, _BETA2 = 0.9, 0.99
+WHITENED_LR = 0.04  # in standard deviations; a skewed posterior's mean may be many from its mode
 LONG_RUN = 500  # steps; a shorter one has no time for a warm-up of the prior, or for an average
 
 
@@ -43,6 +46,8 @@ class Objective:
     prior_warmup
         The ``heaviest`` of ``with_prior_warmup``, in a long run from afar. None is 30 if a noise is
         learned, and otherwise 1, which is no warm-up.
+    seeks_mode
+        Whether the minimum is at or near the density's mode, so that whitening can lead there.
     """
 
     density: Density
@@ -53,13 +58,16 @@ class Objective:
     is_noisy: bool = False
     rule: Callable[..., Step] | None = None
     prior_warmup: float | None = None
+    seeks_mode: bool = False
 
     @classmethod
     def mode(cls, density: Density, jacobian: bool = False) -> "Objective":
         """Return the one whose minimum is the posterior's mode."""
-        return cls(
-            density, lambda at, tick, _: -density.log_joint(at, tick.batch, jacobian=jacobian)
-        )
+
+        def loss(theta: Tensor, tick: Tick, _: Any) -> Tensor:
+            return -density.log_joint(theta, tick.batch, jacobian=jacobian)
+
+        return cls(density, loss, seeks_mode=True)
 
 
 @dataclass(frozen=True)
@@ -154,16 +162,54 @@ def minimise(
     problem: Problem, objective: Objective, starts: Sequence[Tensor], training: Training
 ) -> Trained:
     """Train from each start with Adam, under a cosine decay of ``lr`` to zero."""
-    pace, loss = Pace.of(problem, objective.density, starts[0], training), objective.loss
+    density, loss = objective.density, objective.loss
+    pace = Pace.of(problem, density, starts[0], training)
     if pace.steps == 0 or len(starts[0]) == 0:
         return Trained(torch.stack(list(starts)), {})
-    heaviest = objective.prior_warmup or (30 if _scales(objective.density) else 1)
+    if objective.seeks_mode and (frames := modes_near(problem, density, starts, training)):
+        origins = list(map(torch.zeros_like, starts))
+        zs, history = minimise_whitened(problem, objective, frames, origins, training)
+        return Trained(torch.stack(list(map(position, frames, zs))), history)
+    heaviest = objective.prior_warmup or (30 if _scales(density) else 1)
     if heaviest > 1 and problem.start.is_fresh and pace.steps >= LONG_RUN:
         loss = with_prior_warmup(loss, heaviest)
     rule = objective.rule or adam
     step = rule(loss, problem.rows, lambda tick: pace.peak * ramp(tick) * cosine(tick), pace.boost)
     states = list(map(AdamState.at, starts, objective.members or [()] * len(starts)))
     return descend(problem, objective, step, states, pace)
+
+
+def modes_near(
+    problem: Problem, density: Density, starts: Sequence[Tensor], training: Training
+) -> list[Whitening]:
+    """Return a whitening at a mode for each start, or none at all.
+
+    A stated ``lr`` is in the model's own units, and early stopping needs a path from the start.
+    """
+    steps = training.usual_steps if training.steps is None else training.steps
+    if training.lr or problem.validation or steps < FEWEST_STEPS:
+        return []
+    found = whiten_if_cheap(problem, density, starts, steps * len(starts), at_modes=True)
+    return found.frames if found else []
+
+
+def minimise_whitened(
+    problem: Problem,
+    objective: Objective,
+    frames: Sequence[Whitening],
+    starts: Sequence[Tensor],
+    training: Training,
+) -> Trained:
+    """Do the like with vectors whose density's part is in each member's whitened coordinates."""
+    size = objective.density.size
+
+    def loss(vector: Tensor, tick: Tick, member: tuple[Whitening, Any]) -> Tensor:
+        (frame, own), (z, rest) = member, vector.split([size, len(vector) - size])
+        return objective.loss(torch.cat([position(frame, z), rest]), tick, own)
+
+    members = list(zip(frames, objective.members or [()] * len(frames), strict=True))
+    whitened = replace(objective, loss=loss, members=members, prior_warmup=1, seeks_mode=False)
+    return minimise(problem, whitened, starts, replace(training, lr=training.lr or WHITENED_LR))
 
 
 def descend(

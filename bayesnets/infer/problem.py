@@ -12,9 +12,11 @@ from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch, row_size
 from bayesnets.posterior.checks.report import Finding
-from bayesnets.runtime.data import Data
+from bayesnets.runtime.data import Data, Stream
 from bayesnets.runtime.runner import Runner
 from bayesnets.runtime.seeds import Seed
+
+_MOST_AT_ONCE = 2**22  # numbers in a pass over all rows
 
 
 @dataclass
@@ -62,6 +64,18 @@ class Problem:
         if not self.model.shortcuts.minibatches:
             return self.data.everything()
         return next(self.data.shuffled(32, self.seed / "rows"))
+
+    @property
+    def has_many_rows(self) -> bool:
+        """Whether a pass over all rows is dear beside a minibatch, where there may be any."""
+        return self.model.shortcuts.minibatches and self.numbers_read > _MOST_AT_ONCE
+
+    @cached_property
+    def gathered(self) -> Data:
+        """The data as a table, unless a loader's rows are many, or differ in shape."""
+        if isinstance(self.data, Stream) and not self.has_many_rows:
+            return self.data.gathered()
+        return self.data
 
     @cached_property
     def rows(self) -> Tensor:

@@ -11,6 +11,7 @@ from bayesnets.infer.approximation import PARETO_K
 from bayesnets.infer.copies import originals_of
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.whitening import OTHER_MODES
 from bayesnets.model.inputs import Batch
 from bayesnets.posterior.checks import collapse
 from bayesnets.posterior.checks.mixing import check_chains
@@ -44,6 +45,8 @@ def examined(problem: Problem, method: Method, result: FitResult) -> FitResult:
     # How far an optimiser went says nothing once the draws themselves have been put to the test.
     if (result.stats or PARETO_K in problem.findings) and not result.points:
         findings = [finding for finding in findings if "optimiser" not in finding.check]
+    if result.draws.count == 1:  # a point claims no share of the mass
+        findings = [finding for finding in findings if finding.check != OTHER_MODES]
     if problem.model.has_rows:
         findings += _on_training_rows(problem, result)
     return replace(result, findings=findings)

@@ -66,6 +66,11 @@ class Table:
             self.rows.take, torch.randperm(len(self), generator=seed.generator()).split(size)
         )
 
+    def sample(self, size: int, seed: Seed) -> Batch:
+        """Return at most that many rows, chosen at random and weighted to stand for all."""
+        rows = next(self.shuffled(size, seed))
+        return rows._replace(weight=rows.weight * (len(self) / len(rows.y)))
+
     def minibatches(self, size: int, seed: Seed) -> BatchSource:
         """Cut an endless run of shuffled epochs into batches, so that none is short."""
         n, device = len(self), self.rows.y.device
@@ -122,11 +127,18 @@ class Stream:
 
     def gathered(self) -> "Data":
         """Return one pass as a table, or this stream if its batches differ in shape."""
-        batches = list(self.sweep(self.batch_size))
-        if len({tuple(part.shape[1:] for part in tree_leaves(each)) for each in batches}) > 1:
-            return self
-        x, y, weight, _ = tree_map(lambda *pieces: torch.cat(pieces), *batches)
-        return Table(Batch.of(x, y, weight.dtype))
+        rows = _joined(list(self.sweep(self.batch_size)))
+        return Table(rows) if rows else self
+
+    def sample(self, size: int, seed: Seed) -> Batch | None:
+        """Do as a table does, in one pass. Return None if the batches differ in shape."""
+        chances, share = seed.generator(), min(1, size / len(self))
+        kept = [
+            batch.take(torch.rand(len(batch.y), generator=chances) < share)
+            for batch in self.sweep(self.batch_size)
+        ]
+        rows = _joined(kept)
+        return rows and rows._replace(weight=rows.weight * (len(self) / len(rows.y)))
 
     def sweep(self, size: int) -> Iterator[Batch]:
         """Yield every row once, unscaled, in batches of at most ``size``."""
@@ -156,6 +168,13 @@ class Stream:
 
 
 Data = Table | Stream
+
+
+def _joined(batches: list[Batch]) -> Batch | None:
+    if len({tuple(part.shape[1:] for part in tree_leaves(each)) for each in batches}) > 1:
+        return None
+    x, y, weight, _ = tree_map(lambda *pieces: torch.cat(pieces), *batches)
+    return Batch.of(x, y, weight.dtype)
 
 
 def checked_weight(sample_weight: Any, ones: Tensor) -> Tensor:

@@ -69,6 +69,17 @@ def extent_of(batches: Iterable[tuple[Inputs, Inputs | None]]) -> Extent:
     return {name: {k: r.rounded() for k, r in side.items()} for name, side in ranges.items()}
 
 
+def is_near_unit_scale(extent: Extent) -> bool:
+    """Tell whether each column of floats is sized as if it were standardised."""
+    for part in (part for side in extent.values() for part in side.values() if part["is_float"]):
+        low, high = np.array(part["low"]), np.array(part["high"])
+        size, span = np.maximum(-low, high), high - low
+        is_usual = (size >= 0.2) & (size <= 6) & ((span == 0) | (span >= size / 2))
+        if not (is_usual | (size == 0)).all():
+            return False
+    return True
+
+
 def rows_across(extent: Extent) -> tuple[Any, Any]:
     """Invent inputs and targets that cover each range evenly, after a few near its middle."""
     numbers = sum(int(np.prod(r["shape"])) for side in extent.values() for r in side.values())

@@ -14,6 +14,7 @@ from bayesnets.compiler.frames import Frame, position
 from bayesnets.compiler.tracing import Tape, trace
 from bayesnets.errors import CompilationError, EagerFallbackWarning, warn
 from bayesnets.model.density import Density
+from bayesnets.model.inputs import Batch
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.runtime.data import Data, Stream
 from bayesnets.runtime.feed import EagerStepper, Feed, Step
@@ -131,12 +132,15 @@ class Runner:
         pays = not streamed and self._pays(density, rows, steps * len(states), one_step)
         return self._run(eager, compiled, pays, len(states), steps, label, callback or Callback())
 
-    def gradient(self, density: Density, start: Tensor, gradients: int) -> Gradient:
+    def gradient(
+        self, density: Density, start: Tensor, gradients: int, rows: Batch | None = None
+    ) -> Gradient:
         """Return the function from a vector to its negative log density and that one's gradient.
 
         The value is infinite where the model fails. ``gradients`` is how many the fit will need.
+        Weighted ``rows`` stand in for the data.
         """
-        potential, pays = self._potential(density, start, gradients)
+        potential, pays = self._potential(density, start, gradients, rows)
 
         def eager(theta: Tensor) -> tuple[Tensor, Tensor]:
             try:
@@ -176,16 +180,17 @@ class Runner:
         eager, compiled = partial(make, PyroStepper), partial(make, NumPyroStepper)
         return self._run(eager, compiled, pays, len(starts), steps, label, Callback()).records
 
-    def _potential(self, density: Density, start: Tensor, gradients: int) -> tuple[Potential, bool]:
-        """Return the negative log density on all rows, and whether compiling it pays."""
-        rows = self.batch_rows(density, None)
-        batch = self.data.everything().padded(rows)
+    def _potential(
+        self, density: Density, start: Tensor, gradients: int, rows: Batch | None = None
+    ) -> tuple[Potential, bool]:
+        """Return the negative log density, and whether compiling it pays."""
+        batch = rows or self.data.everything().padded(self.batch_rows(density, None))
 
         def potential(theta: Tensor) -> Tensor:
             return -density.log_joint(theta, batch)
 
         one_step = partial(_tape_of, partial(value_and_grad, potential), start)
-        return potential, self._pays(density, rows, gradients, one_step, programs=2)
+        return potential, self._pays(density, len(batch.weight), gradients, one_step, programs=2)
 
     def _next_seed(self) -> Seed:
         self._loops += 1

@@ -13,7 +13,7 @@ import bayesnets as bn
 from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.infer import collect, fitting
 from bayesnets.infer.identity import identity_of
-from bayesnets.infer.whitening import Whitening, placing, rewhiten
+from bayesnets.infer.whitening import Whitening, placing, rewhiten, scope
 from bayesnets.runtime.seeds import Seed
 
 SDS = torch.tensor([1e3, 1e-3, 1.0], dtype=torch.float64)
@@ -31,7 +31,8 @@ def starts_at(*points, dtype=torch.float64):
 
 
 def whiten(gradient, starts, seed):
-    return placing.whiten(gradient, starts, 0 * starts[0], seed)
+    found = placing.whiten(gradient, starts, 0 * starts[0], seed)
+    return found and (found.frames, found.starts)
 
 
 def variances_in(whitening):
@@ -208,7 +209,7 @@ def test_a_checkpoint_goes_on_in_its_own_coordinates(method, was_whitened, tmp_p
     options = {"method": method, "seed": 0, "checkpoint": tmp_path / "fit.nc", "progress": False}
     with monkeypatch.context() as patch:
         if not was_whitened:  # write it as version 0.1 did
-            for module in (placing, collect):
+            for module in (scope, collect):
                 patch.setattr(module, "is_network", lambda model: True)
             patch.setattr(fitting, "identity_of", without_probes)
         first = bn.fit(trend, YEARS, PRICES, **options)

@@ -83,10 +83,11 @@ def check_guide(
 
 def _steps(problem: Problem, density: Density, history: History) -> int:
     """Return the length of the run, or 0 if it is not to be checked."""
-    is_function = isinstance(problem.data, Table) and problem.model.structure.is_repeatable
+    is_function = problem.model.structure.is_repeatable
     if not (is_function and history and density.size) or is_network(density.model):
         return 0
-    return steps if (steps := history["loss"].shape[1]) >= _FEWEST_DRAWS else 0
+    steps = history["loss"].shape[1]
+    return steps if steps >= _FEWEST_DRAWS and isinstance(problem.gathered, Table) else 0
 
 
 def _affordable_draws(problem: Problem, density: Density, history: History) -> int:

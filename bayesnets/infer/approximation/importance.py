@@ -71,7 +71,7 @@ def findings(
 
 def log_joints(problem: Problem, density: Density, thetas: Tensor, jacobian: bool = True) -> Tensor:
     """Score the vectors, or the first few of them if the model takes only one at a time."""
-    rows = problem.data.everything()
+    rows = problem.gathered.everything()
 
     def log_joint(theta: Tensor) -> Tensor:
         return density.log_joint(theta, rows, jacobian=jacobian)

@@ -13,7 +13,7 @@ from torch import Tensor
 from bayesnets.infer.chains import begin_chains, from_chains
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
-from bayesnets.infer.whitening import Whitening, rewhiten, suits_whitening, whiten
+from bayesnets.infer.whitening import Whitening, place, rewhiten, suits_whitening
 from bayesnets.limits import check_fits
 from bayesnets.model.density import Density
 from bayesnets.options import check_count, check_level
@@ -65,9 +65,9 @@ class _Hamiltonian(Method):
         if self.warmup < _WARMUP_TO_WHITEN or not suits_whitening(problem, density):
             return run(starts, kernel, steps)
         gradient = problem.runner.gradient(density, starts[0], gradients)
-        found = whiten(gradient, starts, density.start, problem.seed / "whitening")
+        found = place(problem, density, gradient, starts)
         plain = Whitening.of(torch.zeros_like(starts[0]), torch.ones_like(starts[0]))
-        frames, moved = found or ([plain] * self.chains, starts)
+        frames, moved = found[:2] if found else ([plain] * self.chains, starts)
         if self.warmup < _WARMUP_TO_REWHITEN or frames[0].scale.ndim == 1:
             return run(moved, kernel, steps, frames=frames)  # the kernel itself tunes a diagonal
         half = kernel._replace(warmup=self.warmup // 2)  # one program serves both halves

@@ -18,7 +18,16 @@ from bayesnets.infer.approximation import check_approximation
 from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.methods.svi.guides import MeanField
 from bayesnets.infer.methods.svi.method import INIT_SCALE, negative_elbo
-from bayesnets.infer.optimiser import AdamState, Loss, Objective, Training, default_lr, minimise
+from bayesnets.infer.optimiser import (
+    WHITENED_LR,
+    AdamState,
+    Loss,
+    Objective,
+    Training,
+    default_lr,
+    minimise,
+    modes_near,
+)
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning import Tuning
 from bayesnets.model.density import Density
@@ -83,11 +92,16 @@ class IVON(Method):
         usual = online_newton.default_scale(size) * (0.3 if problem.start.is_trained else 1)
         # No weight starts wider than its prior.
         precision = density.prior_precision[:size] + (self.init_scale or usual) ** -2
-        log_scale = problem.start.recall("mean-field", -0.5 * precision.log())
+        log_scale, units = -0.5 * precision.log(), None
+        training = Training.of(self, usual_steps=3000)
+        if frames := modes_near(problem, density, [theta], training):
+            theta, sds = frames[0].centre, frames[0].conditional_sds
+            log_scale = log_scale if self.init_scale else (sds[:size] / 2).log()
+            units = [sds * WHITENED_LR / default_lr(problem)]
+        log_scale = problem.start.recall("mean-field", log_scale)
 
         loss, noise = negative_elbo(density, guide, particles), size * math.ceil(particles / 2)
-        objective = Objective(density, loss, noise, is_noisy=True)
-        training = Training.of(self, usual_steps=3000)
+        objective = Objective(density, loss, noise, members=units, is_noisy=True)
         # Adam rehearses: it has the same optimum, and can follow a loss whose curvature changes.
         narrow = torch.full_like(log_scale, math.log(INIT_SCALE))
         tuning = Tuning.of(problem, objective, training, lambda fresh: torch.cat([fresh, narrow]))
@@ -130,12 +144,13 @@ class IVON(Method):
             growth = online_newton.precision_growth_(curvature, rows, beta2)
             precision = growth * (-2 * state.theta[density.size :]).exp()
             gain = self.damping * lr / peak * rows
-            farthest = lr if boost is None else lr * boost[:size]
+            units = state.member if isinstance(state.member, Tensor) else boost
+            farthest = lr if units is None else lr * units[:size]
             moves = [online_newton.newton_step_(pull.clone(), precision, gain, farthest)]
             if len(pull_on_points):  # they have no variance to learn from, and take Adam's step
                 power = power.lerp(gradient.square(), 0.01)
                 typical = (power[size : density.size] / (1 - 0.99**count)).sqrt() + 1e-9
-                farthest = lr if boost is None else lr * boost[size : density.size]
+                farthest = lr if units is None else lr * units[size : density.size]
                 moves.append(-farthest * pull_on_points / typical)
             theta = state.theta + torch.cat([*moves, -0.5 * growth.log()])
             return AdamState(theta, momentum, power, state.member), {"loss": value, "lr": lr}

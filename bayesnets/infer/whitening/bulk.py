@@ -58,6 +58,12 @@ class Blur:
         return np.reshape(values, (2, pairs)), np.reshape(slopes, (2, pairs, -1))
 
 
+def conditional_sds(potential: Potential, centre: np.ndarray) -> np.ndarray:
+    """Return roughly each latent's sd here, given the others; or ones, if that cannot be told."""
+    blur = Blur(potential, np.full(len(centre), _FIRST_SD)).fitted_at(centre)
+    return blur.sds if blur else np.ones_like(centre)
+
+
 def find_bulk(potential: Potential, centre: np.ndarray, known: list[Mode]) -> Mode | None:
     """Fit the blur and descend by turns. The result's ``scale`` is a diagonal, unless it is known.
 

@@ -30,11 +30,14 @@ class Mode:
     log_mass: float
     is_central: bool
 
+    def distance(self, point: np.ndarray) -> float:
+        """Return how many standard deviations a point is from the centre."""
+        offset, scale = point - self.centre, self.scale
+        return math.hypot(*(np.linalg.solve(scale, offset) if scale.ndim == 2 else offset / scale))
+
     def holds(self, point: np.ndarray, potential: Potential) -> bool:
         """Tell whether a descent to this point would end here, rather than in a narrow well."""
-        offset, scale = point - self.centre, self.scale
-        z = np.linalg.solve(scale, offset) if scale.ndim == 2 else offset / scale
-        return math.hypot(*z) < 1 and potential(point)[0] > potential(self.centre)[0] - _WELL
+        return self.distance(point) < 1 and potential(point)[0] > potential(self.centre)[0] - _WELL
 
 
 def find_mode(

@@ -1,7 +1,7 @@
 """Give each chain a whitening, and a start in its coordinates."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -12,26 +12,19 @@ import torch
 from torch import Tensor
 
 from bayesnets.compiler.frames import position
-from bayesnets.infer.problem import Problem
-from bayesnets.infer.whitening.bulk import Blur, find_bulk
+from bayesnets.infer.whitening.bulk import Blur, conditional_sds, find_bulk
 from bayesnets.infer.whitening.mode import Mode, Potential, find_mode
-from bayesnets.model.density import Density
-from bayesnets.model.symmetry import is_network
-from bayesnets.runtime.data import Table
+from bayesnets.infer.whitening.survey import Search, Survey
 from bayesnets.runtime.runner import Gradient
 from bayesnets.runtime.seeds import Seed
 
 # A curvature takes two gradients for each latent, and a step a product with a matrix. A larger
 # model only has each latent rescaled.
-_MOST_DENSE, _MOST_LATENTS = 300, 100_000
+MOST_DENSE = 300
 _MOST_FOR_A_MODE = 50  # with more latents, the bulk is quicker to find, and often far from the mode
 _SCOUTS, _REACH = 12, 3.0  # further descents, from this far around in unconstrained space
 _WEIGHTY, _NEGLIGIBLE = 3.0, 7.0  # nats by which a mode's mass falls short of the heaviest's
 _DISPERSION = 2.0  # of the starts, in standard deviations
-_MOST_WORK = 2**22  # numbers in a pass over all rows, where a method would read minibatches
-FEWEST_STEPS = 100  # a shorter run would take less time than the search for a mode
-
-Search = Callable[..., Mode | None]
 
 
 class Whitening(NamedTuple):
@@ -43,40 +36,39 @@ class Whitening(NamedTuple):
     @classmethod
     def of(cls, centre: Tensor, scale: Tensor) -> "Whitening":
         """Return one whose ``scale`` has the form that its size calls for."""
-        return cls(centre, scale.diag() if scale.ndim == 1 and len(scale) <= _MOST_DENSE else scale)
+        return cls(centre, scale.diag() if scale.ndim == 1 and len(scale) <= MOST_DENSE else scale)
+
+    @property
+    def conditional_sds(self) -> Tensor:
+        """Each number's sd given all the others, which is what a mean field finds."""
+        if self.scale.ndim == 1:
+            return self.scale
+        return self.scale.cpu().double().inverse().norm(dim=0).reciprocal().to(self.scale)
 
 
-def suits_whitening(problem: Problem, density: Density) -> bool:
-    """Tell whether a density is not huge, and no network's, whose curvature is too local."""
-    if problem.start.resumes_0_1:  # that version did not whiten, and its checkpoint goes on
-        return False
-    return density.size <= _MOST_LATENTS and not is_network(density.model)
+class Placement(NamedTuple):
+    """For each chain a whitening, and an overdispersed start in its coordinates.
 
+    ``missed`` is the share of the mass that lies at modes which were found, and have no chain.
+    ``unseen`` is the chance that one more descent would have found yet another.
+    """
 
-def whiten_if_cheap(
-    problem: Problem, density: Density, starts: Sequence[Tensor], steps: int
-) -> tuple[list[Whitening], list[Tensor]] | None:
-    """Do as ``whiten``, if that is cheap beside a run that will take ``steps`` gradients."""
-    data, model = problem.data, problem.model
-    is_function = isinstance(data, Table) and model.structure.is_repeatable
-    if not (is_function and suits_whitening(problem, density)):
-        return None
-    if model.shortcuts.minibatches and problem.numbers_read > _MOST_WORK:
-        return None
-    gradient = problem.runner.gradient(density, starts[0], steps)
-    return whiten(gradient, starts, density.start, problem.seed / "whitening")
+    frames: list[Whitening]
+    starts: list[Tensor]
+    missed: float
+    unseen: float
 
 
 def whiten(
-    gradient: Gradient, starts: Sequence[Tensor], centre: Tensor, seed: Seed
-) -> tuple[list[Whitening], list[Tensor]] | None:
-    """Return for each chain a whitening, and an overdispersed start in its coordinates.
+    gradient: Gradient, starts: Sequence[Tensor], centre: Tensor, seed: Seed, at_modes: bool = False
+) -> Placement | None:
+    """Place a chain for each start.
 
     ``gradient`` gives the negative log density and its gradient, as ``Runner.gradient`` does. Each
     chain descends from its own start, so chains that find different modes stay apart, and R-hat
     shows it. A slope's random start, times a column in raw units, can overflow or saturate a link,
     so one more descent begins at the ``centre`` that the starts were drawn around. Return None if
-    no descent finds anything.
+    no descent finds anything. ``at_modes`` takes no bulk in place of a mode.
     """
     like, generator = starts[0], np.random.default_rng(int(seed))
     *points, tamest = (start.cpu().numpy().astype(float) for start in (*starts, centre))
@@ -89,33 +81,40 @@ def whiten(
         return found if is_finite else (math.inf, np.zeros_like(point))
 
     size, chains = len(like), len(points)
-    scouts = points[0] + generator.uniform(-_REACH, _REACH, (_SCOUTS * (size <= _MOST_DENSE), size))
+
+    def scouts() -> list[np.ndarray]:
+        count = _SCOUTS * (size <= MOST_DENSE)
+        return list(points[0] + generator.uniform(-_REACH, _REACH, (count, size)))
+
+    survey, first = Survey(potential, search), scouts()
     with np.errstate(all="ignore"):
-        if size <= _MOST_FOR_A_MODE:
-            modes = _modes(partial(search, potential), points, list(scouts))
-            bulks = _bulks(potential, modes, [*points, tamest])
+        if at_modes:
+            scale = np.diag(conditional_sds(potential, tamest))  # or a first step may leap too far
+            survey = Survey(potential, partial(search, scale=scale))
+            survey.descend_from([tamest, points[0]])
+            survey.descend_from(points[1:] if survey.modes else [])
+            if size <= _MOST_FOR_A_MODE:
+                survey.scout(first, scouts)
+            bulks = survey.found[1:] + survey.found[:1]
+        elif size <= _MOST_FOR_A_MODE:
+            survey.descend_from(points)
+            survey.scout(first, scouts)
+            own = _assigned(survey.found, chains, _NEGLIGIBLE)
+            bulks = _bulks(potential, own, [*points, tamest])
         else:
-            bulks = _bulks(potential, [], [*points, tamest, *scouts])
+            bulks = _bulks(potential, [], [*points, tamest, *first])
         # These masses are rough, by up to a nat for each latent.
         modes = _assigned(bulks, chains, _NEGLIGIBLE + size)
-        modes = _correlated(potential, search, modes) if size <= _MOST_DENSE else modes
+        modes = _correlated(potential, search, modes) if size <= MOST_DENSE else modes
 
     if not modes:
         return None
-    return (
+    return Placement(
         [Whitening.of(like.new_tensor(mode.centre), like.new_tensor(mode.scale)) for mode in modes],
         [like.new_tensor(_dispersed(potential, mode, generator)) for mode in modes],
+        survey.missed_by(modes),
+        survey.unseen(),
     )
-
-
-def _modes(search: Search, points: list[np.ndarray], scouts: list[np.ndarray]) -> list[Mode]:
-    """Return a mode for each chain, or none at all."""
-    found = list[Mode | None]()
-    for point in [*points, *scouts]:
-        found.append(search(point, list(filter(None, found))))
-        if len(found) == len(points) and not any(found):
-            break
-    return _assigned(found, len(points), _NEGLIGIBLE)
 
 
 def _bulks(potential: Potential, modes: list[Mode], points: list[np.ndarray]) -> list[Mode | None]:

@@ -10,7 +10,7 @@ so is E_q[log p(θ)] for fixed Normal, LogNormal and Laplace priors: together, t
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from bayesnets.infer.approximation import check_approximation
 from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.methods.svi.guides import GUIDES, GaussianGuide, MeanField, WhitenedFullRank
 from bayesnets.infer.methods.svi.pyro_guide import fit_pyro_guide
-from bayesnets.infer.optimiser import Loss, Objective, Training, minimise
+from bayesnets.infer.optimiser import Loss, Objective, Training, minimise_whitened
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning import Tuning
 from bayesnets.infer.whitening import FEWEST_STEPS, Whitening, whiten_if_cheap
@@ -36,7 +36,6 @@ from bayesnets.runtime.feed import Tick
 
 INIT_SCALE = 0.003
 _START = 0.7  # of the spread that the curvature at a mode gives
-_WHITENED_LR = 0.04  # in those spreads, of which a skewed posterior's mean may lie many away
 _WHITENED, _CENTRE = "whitened mean", "whitening centre"
 
 
@@ -101,7 +100,7 @@ class SVI(Method):
         is_worthwhile = steps >= FEWEST_STEPS or (previous and _WHITENED in previous.state)
         near = problem.start.recall(_CENTRE, theta)  # where the same rows find the same whitening
         if is_worthwhile and (found := whiten_if_cheap(problem, problem.density, [near], steps)):
-            return self._fit_whitened(problem, found[0][0], training)
+            return self._fit_whitened(problem, found.frames[0], training)
 
         density = problem.density
         kind, guide = self._plain_guide(density.latent_size)
@@ -116,13 +115,11 @@ class SVI(Method):
     def _fit_whitened(self, problem: Problem, frame: Whitening, training: Training) -> FitResult:
         """Move the mean in whitened coordinates. A stated guide keeps its family of Gaussians."""
         density, size = problem.density, problem.density.latent_size
-        if is_dense := frame.scale.ndim == 2:
-            inverse = frame.scale.cpu().double().inverse()[:, :size]  # given the point estimates
-        # Each given the others, as a mean field finds them.
-        sds = inverse.norm(dim=0).reciprocal() if is_dense else frame.scale[:size]
+        sds = frame.conditional_sds[:size]
         scale = _START * sds if self.init_scale is None else torch.full_like(sds, self.init_scale)
         guide: GaussianGuide
-        if is_dense and self.guide in ("auto", "full-rank"):
+        if frame.scale.ndim == 2 and self.guide in ("auto", "full-rank"):
+            inverse = frame.scale.cpu().double().inverse()[:, :size]  # given the point estimates
             upper = torch.linalg.qr(inverse).R
             root = upper.inverse() * upper.diagonal().sign()  # so that a warm start finds the same
             kind, guide = "whitened full-rank", WhitenedFullRank(root.to(frame.scale))
@@ -132,15 +129,8 @@ class SVI(Method):
         shape = problem.start.recall(kind, guide.start(scale, problem.seed / "guide", frame.centre))
         # A warm start keeps its offset from the mode, which new rows may have moved far.
         z = problem.start.recall(_WHITENED, torch.zeros_like(frame.centre))
-        plain = self._objective(density, guide)
-
-        def loss(vector: Tensor, tick: Tick, frame: Whitening) -> Tensor:
-            z, shape = vector.split([density.size, len(vector) - density.size])
-            return plain.loss(torch.cat([position(frame, z), shape]), tick, ())
-
-        training = replace(training, lr=training.lr or _WHITENED_LR)
-        objective = replace(plain, loss=loss, members=[frame], prior_warmup=1)
-        (vector,), history = minimise(problem, objective, [torch.cat([z, shape])], training)
+        objective, start = self._objective(density, guide), torch.cat([z, shape])
+        (vector,), history = minimise_whitened(problem, objective, [frame], [start], training)
         z, shape = vector.split([density.size, len(shape)])
         state = {kind: shape, _WHITENED: z, _CENTRE: frame.centre}
         return self._result(problem, guide, position(frame, z), shape, history, state)

@@ -133,7 +133,7 @@ def fit_pyro_guide(
         sample(vector, rows, subsample=False)
 
     def slopes(count: int) -> Tensor:
-        at = partial(cost_of, vector, problem.data.everything(), False)
+        at = partial(cost_of, vector, problem.gathered.everything(), False)
         noise = (problem.seed / "newton").normal(count, needed.used, like=vector)
         return torch.stack([value_and_grad(lambda z: at(z)[0], each)[1] for each in noise])
 

@@ -1,0 +1,85 @@
+"""Which fits are whitened, on which rows, and what the search tells of the fit."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from bayesnets.compiler.frames import position
+from bayesnets.infer.problem import Problem
+from bayesnets.infer.whitening.placing import MOST_DENSE, Placement, whiten
+from bayesnets.infer.whitening.survey import RUGGED
+from bayesnets.model.density import Density
+from bayesnets.model.symmetry import is_mixture, is_network
+from bayesnets.posterior.checks.report import Finding
+from bayesnets.runtime.data import Stream
+from bayesnets.runtime.extent import is_near_unit_scale
+from bayesnets.runtime.runner import Gradient
+
+FEWEST_STEPS = 100  # a shorter run would take less time than the search for a mode
+OTHER_MODES = "share of the mass at other modes"
+_MOST_LATENTS = 100_000
+_SAMPLE_WORK, _ROWS_PER_LATENT = 2**19, 20  # numbers in a sample of the rows, and its least size
+_MOST_MISSED = 0.02
+_CURE = "Rule some out with a narrower prior, or a constraint."
+
+
+def suits_whitening(problem: Problem, density: Density) -> bool:
+    """Tell whether a density is not huge, and no network's, whose curvature is too local."""
+    if problem.start.resumes_0_1:  # that version did not whiten, and its checkpoint goes on
+        return False
+    return density.size <= _MOST_LATENTS and not is_network(density.model)
+
+
+def whiten_if_cheap(
+    problem: Problem, density: Density, starts: Sequence[Tensor], steps: int, at_modes: bool = False
+) -> Placement | None:
+    """Do as ``place``, if that is cheap beside a run that will take ``steps`` gradients.
+
+    Many rows are sampled. A sample shows the mode of a few shared latents, but not the bulk of
+    many, each of which may have rows of its own.
+    """
+    data = problem.data
+    if not (problem.model.structure.is_repeatable and suits_whitening(problem, density)):
+        return None
+    at_modes = at_modes or problem.has_many_rows
+    if at_modes and (density.size > MOST_DENSE or _is_plain(problem)):
+        return None
+    rows = None  # a table's own
+    if problem.has_many_rows or isinstance(data, Stream):
+        share = _SAMPLE_WORK / problem.numbers_read if problem.has_many_rows else 1
+        size = max(int(share * len(data)), _ROWS_PER_LATENT * density.size)
+        if not (rows := problem.gathered.sample(size, problem.seed / "sample")):
+            return None
+    gradient = problem.runner.gradient(density, starts[0], steps, rows)
+    return place(problem, density, gradient, starts, at_modes)
+
+
+def place(
+    problem: Problem,
+    density: Density,
+    gradient: Gradient,
+    starts: Sequence[Tensor],
+    at_modes: bool = False,
+) -> Placement | None:
+    """Do as ``whiten``, and note any modes that the fit will leave out."""
+    found = whiten(gradient, starts, density.start, problem.seed / "whitening", at_modes)
+    if not (found and (found.missed or found.unseen)):
+        return found
+    theta = position(found.frames[0], found.starts[0])
+    if not is_mixture(problem.model, density.replay(theta, problem.some_rows)):
+        missed = (
+            f"The posterior has several modes, and these draws leave out {found.missed:.0%} of "
+            f"its mass. {_CURE} Or see them all, with method='nuts' and more chains."
+        )
+        unseen = f"The posterior has so many modes that the best may not have been found. {_CURE}"
+        problem.note(
+            Finding.at_most(OTHER_MODES, found.missed, _MOST_MISSED, missed),
+            Finding.at_most("chance of an unseen mode", found.unseen, RUGGED, unseen),
+        )
+    return found
+
+
+def _is_plain(problem: Problem) -> bool:
+    """Tell whether this is a linear layer on standardised data, whose mode Adam finds sooner."""
+    is_layer = all(site.is_weight or site.is_builtin for site in problem.model.sites.values())
+    return is_layer and problem.model.has_rows and is_near_unit_scale(problem.data.extent)

@@ -1,0 +1,63 @@
+"""Look for modes from many points, and for longer where each descent seems to find a new one."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bayesnets.infer.whitening.mode import Mode, Potential
+
+RUGGED = 0.15  # the chance that one more descent finds a new mode
+_MOST_DESCENTS = 120
+_APART = 4.0  # sds between modes; nearer ones show in the draws around either
+
+Search = Callable[..., Mode | None]  # as ``find_mode``
+
+
+@dataclass
+class Survey:
+    """The descents so far. ``found`` has the mode of each, or None."""
+
+    potential: Potential
+    search: Search
+    found: list[Mode | None] = field(default_factory=list)
+
+    @property
+    def modes(self) -> list[Mode]:
+        """Each mode once."""
+        return list(dict.fromkeys(filter(None, self.found)))
+
+    def descend_from(self, points: Sequence[np.ndarray]) -> None:
+        """Add a descent from each point."""
+        for point in points:
+            self.found.append(self.search(self.potential, point, self.modes))
+
+    def scout(self, first: Sequence[np.ndarray], more: Callable[[], Sequence[np.ndarray]]) -> None:
+        """Descend from further points, unless no mode has been found so far."""
+        if self.modes:
+            self.descend_from(first)
+            while self.unseen() > RUGGED and len(self.found) < _MOST_DESCENTS:
+                self.descend_from(more())
+
+    def unseen(self) -> float:
+        """Return the chance of a new mode: the share of those seen once (Good, 1953), less two.
+
+        Modes of one depth count as one, since a symmetry makes many.
+        """
+        depths = {mode: round(self.potential(mode.centre)[0], 1) for mode in self.modes}
+        times = Counter(depths[mode] for mode in self.found if mode)
+        return max(0, [*times.values()].count(1) - 2) / max(1, len(self.found))
+
+    def missed_by(self, taken: Sequence[Mode]) -> float:
+        """Return the share of the mass that is at modes far from all that were taken.
+
+        A mode that is not central may be far from its own mass, and so does not count.
+        """
+        far = [
+            mode.log_mass
+            for mode in self.modes
+            if mode.is_central and all(own.distance(mode.centre) > _APART for own in taken)
+        ]
+        near = [mode.log_mass for mode in dict.fromkeys(taken)]
+        return float(np.exp(np.logaddexp.reduce(far) - np.logaddexp.reduce(far + near)))
