@@ -27,7 +27,7 @@ from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch, row_size
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.model.sites import Role, is_unconstrained
-from bayesnets.model.symmetry import is_network
+from bayesnets.model.symmetry import is_deep, is_network
 from bayesnets.process import seeded
 from bayesnets.runtime.data import Data, Table
 from bayesnets.runtime.seeds import Seed
@@ -97,7 +97,9 @@ class Choice:
             return MCLMC() if is_quick else MCLMC(chains=4, warmup=1000, thin=10)
         if not self.model.has_rows:
             return SVI()
-        return Laplace() if len(self.data) <= _MANY_ROWS and self._suits_laplace() else Ensemble()
+        has_one_mode = not is_deep(self.model)  # where all members would meet
+        may_expand = has_one_mode or len(self.data) <= _MANY_ROWS
+        return Laplace() if may_expand and self._suits_laplace() else Ensemble()
 
     def _work(self, uses: int) -> int:
         """Estimate the cost of a gradient that uses each weight so often."""

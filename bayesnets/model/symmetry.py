@@ -10,12 +10,15 @@ _SUMS = {"logsumexp", "logaddexp"}
 
 
 def is_network(model: BoundModel) -> bool:
+    """Tell whether predictions are all that counts: it is deep, or one wide layer."""
+    size, matrices = _counts(model)
+    return is_deep(model) or (matrices > 0 and size > 300)
+
+
+def is_deep(model: BoundModel) -> bool:
     """Tell whether there are hidden layers, and with them many modes and long trajectories."""
-    sites = [site for site in model.sites.values() if site.role is not Role.INDEX]
-    size = sum(site.start.numel() for site in sites)
-    matrices = sum(site.is_weight and len(site.shape) > 1 for site in sites)
-    is_deep = matrices > 1 or not _ACTIVATIONS.isdisjoint(model.structure.calls)
-    return (is_deep and size > 10) or (matrices > 0 and size > 300)
+    size, matrices = _counts(model)
+    return size > 10 and (matrices > 1 or not _ACTIVATIONS.isdisjoint(model.structure.calls))
 
 
 def is_mixture(model: BoundModel, replay: Replay) -> bool:
@@ -27,3 +30,10 @@ def is_mixture(model: BoundModel, replay: Replay) -> bool:
         or any("Mixture" in kind or kind == "DiscreteHMM" for kind in kinds)
         or not _SUMS.isdisjoint(model.structure.calls)
     )
+
+
+def _counts(model: BoundModel) -> tuple[int, int]:
+    """Return the numbers in all sites, and how many sites are a module's matrices."""
+    sites = [site for site in model.sites.values() if site.role is not Role.INDEX]
+    size = sum(site.start.numel() for site in sites)
+    return size, sum(site.is_weight and len(site.shape) > 1 for site in sites)

@@ -70,12 +70,11 @@ def extent_of(batches: Iterable[tuple[Inputs, Inputs | None]]) -> Extent:
 
 
 def is_near_unit_scale(extent: Extent) -> bool:
-    """Tell whether each column of floats is sized as if it were standardised."""
+    """Tell whether no column of floats is large or far from zero, nor all of a part tiny."""
     for part in (part for side in extent.values() for part in side.values() if part["is_float"]):
         low, high = np.array(part["low"]), np.array(part["high"])
         size, span = np.maximum(-low, high), high - low
-        is_usual = (size >= 0.2) & (size <= 6) & ((span == 0) | (span >= size / 2))
-        if not (is_usual | (size == 0)).all():
+        if not 0.1 <= size.max() <= 6 or ((span > 0) & (span < size / 2)).any():
             return False
     return True
 

@@ -9,7 +9,7 @@ from bayesnets.infer.problem import Problem
 from bayesnets.infer.whitening.placing import MOST_DENSE, Placement, whiten
 from bayesnets.infer.whitening.survey import RUGGED
 from bayesnets.model.density import Density
-from bayesnets.model.symmetry import is_mixture, is_network
+from bayesnets.model.symmetry import is_deep, is_mixture, is_network
 from bayesnets.posterior.checks.report import Finding
 from bayesnets.runtime.data import Stream
 from bayesnets.runtime.extent import is_near_unit_scale
@@ -24,10 +24,12 @@ _CURE = "Rule some out with a narrower prior, or a constraint."
 
 
 def suits_whitening(problem: Problem, density: Density) -> bool:
-    """Tell whether a density is not huge, and no network's, whose curvature is too local."""
+    """Tell whether a density is not huge, and no deep network's, whose curvature is too local."""
     if problem.start.resumes_0_1:  # that version did not whiten, and its checkpoint goes on
         return False
-    return density.size <= _MOST_LATENTS and not is_network(density.model)
+    if density.size > _MOST_LATENTS or is_deep(density.model):
+        return False
+    return not (is_network(density.model) and _is_plain(problem))
 
 
 def whiten_if_cheap(
@@ -80,6 +82,6 @@ def place(
 
 
 def _is_plain(problem: Problem) -> bool:
-    """Tell whether this is a linear layer on standardised data, whose mode Adam finds sooner."""
+    """Tell whether this is a linear layer on standardised data, which has little to gain."""
     is_layer = all(site.is_weight or site.is_builtin for site in problem.model.sites.values())
     return is_layer and problem.model.has_rows and is_near_unit_scale(problem.data.extent)
