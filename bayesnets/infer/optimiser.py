@@ -168,6 +168,9 @@ def minimise(
         return Trained(torch.stack(list(starts)), {})
     if objective.seeks_mode and (frames := modes_near(problem, density, starts, training)):
         origins = list(map(torch.zeros_like, starts))
+        if not objective.members:  # they are all but there, and minibatches would only shake them
+            share = min(1, problem.runner.batch_rows(density, pace.batch_size) / len(problem.data))
+            training = replace(training, lr=WHITENED_LR * math.sqrt(share))
         zs, history = minimise_whitened(problem, objective, frames, origins, training)
         return Trained(torch.stack(list(map(position, frames, zs))), history)
     heaviest = objective.prior_warmup or (30 if _scales(density) else 1)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import bayesnets as bn
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer import problem
-from bayesnets.infer.whitening import scope
+from bayesnets.infer.whitening import many_rows, scope
 
 pytestmark = pytest.mark.filterwarnings("error::bayesnets.errors.ConvergenceWarning")
 LAWS = {
@@ -84,6 +84,13 @@ def test_a_linear_layer_finds_prices_by_least_squares():
     np.testing.assert_allclose(found.ravel(), exact, atol=300)
 
 
+def line(x, y=None):
+    slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
+    noise = pyro.sample("noise", dist.HalfNormal(10.0))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Normal(slope * x, noise), obs=y)
+
+
 def loader_of(x, y):
     return DataLoader(TensorDataset(torch.tensor(x), torch.tensor(y)), batch_size=250)
 
@@ -91,18 +98,28 @@ def loader_of(x, y):
 @pytest.mark.parametrize("source", ["table", "loader"])
 def test_many_rows_are_whitened_from_a_sample_though_they_are_sorted(source, monkeypatch):
     monkeypatch.setattr(problem, "_MOST_AT_ONCE", 4000)
-    monkeypatch.setattr(scope, "_SAMPLE_WORK", 2000)
+    monkeypatch.setattr(many_rows, "_NUMBERS", 2000)
     model, x, y, *exact = regression("poisson", rows=4000)
     x, y = x[y.argsort()], np.sort(y)
     data = (x, y) if source == "table" else (loader_of(x, y),)
     check(fit(model, *data, method=bn.infer.Laplace(steps=200)), *exact)
 
 
-def test_compiling_is_not_refused_where_large_gradients_cancel():
-    model, x, y, *exact = regression("poisson", rows=400_000)
-    method = bn.infer.SVI(steps=300, batch_size=4096)
-    draws = fit(model, x, y, method=method, engine="compiled").draws["beta"].numpy()
-    np.testing.assert_allclose((draws.mean(0) - exact[0]) / exact[1], 0, atol=2)
+def test_wild_rows_that_a_sample_leaves_out_still_count(monkeypatch):
+    monkeypatch.setattr(problem, "_MOST_AT_ONCE", 4000)
+    monkeypatch.setattr(many_rows, "_NUMBERS", 1000)
+    y = np.r_[300.0, np.random.default_rng(0).normal(0, 0.1, 20_000)]
+    posterior = fit(line, np.ones_like(y), y, method="map")
+    assert posterior.draws["noise"][0] == pytest.approx(y.std(), rel=0.01)
+
+
+def test_an_adversarial_ensemble_is_not_held_near_the_plain_mode():
+    x = np.random.default_rng(0).uniform(-5, 5, 5000)
+    y = x + np.random.default_rng(1).normal(0, 0.001, 5000)
+    with pytest.warns(ConvergenceWarning):
+        posterior = fit(line, x, y, method=bn.infer.Ensemble(members=2, adversarial=0.01))
+    # Half of the rows are moved by a hundredth of their range.
+    np.testing.assert_allclose(posterior.draws["noise"], 0.1 / 2**0.5, rtol=0.1)
 
 
 def test_a_loaders_fit_is_whitened_and_checked_as_a_tables_is():
@@ -143,6 +160,18 @@ def test_a_mode_of_no_mass_and_a_point_estimate_raise_no_alarm():
     assert point.draws["a"].abs().mean() == pytest.approx(2, abs=0.05)
 
 
+def test_the_kink_of_a_lasso_is_not_taken_for_several_modes():
+    def lasso(x, y=None):
+        beta = pyro.sample("beta", dist.Laplace(torch.zeros(20), 0.02).to_event(1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(x @ beta, 0.5), obs=y)
+
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(100, 20, generator=generator)
+    y = x[:, 0] + 0.5 * torch.randn(100, generator=generator)
+    assert fit(lasso, x, y, method="nuts").check().ok
+
+
 WAVE = curve(dist.LogNormal(0.0, 1.0), lambda a, x: torch.sin(a * x))
 
 
@@ -159,7 +188,7 @@ def test_more_modes_than_scouts_can_visit_are_reported(method):
 
 
 def test_predictions_that_underflow_are_not_taken_for_chains_that_disagree():
-    model = curve(dist.Normal(0.5, 0.05), lambda a, x: 2 * torch.exp(-(((x - a) / 0.03) ** 2)))
+    model = curve(dist.LogNormal(-3.5, 0.3), lambda a, x: 2 * torch.exp(-(((x - 0.5) / a) ** 2)))
     y = 2 * torch.exp(-(((TIMES - 0.5) / 0.03) ** 2)) + NOISE
     report = fit(model, TIMES, y, method="nuts").check()
     assert report.table.loc["R-hat of predictions", "value"] < 1.05

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnets as bn
-from bayesnets.compiler import xla
+from bayesnets.compiler import backstop, xla
 from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.compiler.devices import to_jax, to_torch
 from bayesnets.compiler.lowering import lower
@@ -133,6 +133,20 @@ def test_the_backstop_catches_a_wrong_lowering(monkeypatch):
     monkeypatch.setattr(xla, "lower", wrong)
     with pytest.raises(CompilationError, match="differ at a second point"):
         fit(small_bnn(), X, Y, method=brief("map"), engine="compiled")
+
+
+def test_the_backstop_allows_for_rounding_where_large_terms_cancel():
+    def eager(point):
+        return [point * (1 + 2**-18) - point]
+
+    def exact(point, factor=1.0):
+        return [factor * point * 2**-18], True
+
+    point = torch.linspace(1e6, 2e6, 50)
+    assert (eager(point)[0] / exact(point)[0][0] - 1).std() > 2e-3
+    backstop.check_agreement(exact, eager, [point])
+    with pytest.raises(CompilationError):
+        backstop.check_agreement(lambda point: exact(point, 1.2), eager, [point])
 
 
 def test_auto_compiles_only_where_that_wins():

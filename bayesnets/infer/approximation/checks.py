@@ -17,7 +17,7 @@ History = Mapping[str, Tensor]
 
 _MOST_DRAWS, _FEWEST_DRAWS = 2000, 400
 _MOST_WEIGHED = 300  # latents; with more, one importance weight outweighs all others
-_MOST_GRADIENTS, _ONE_BY_ONE, _FEWEST_GRADIENTS = 64, 32, 8
+_MOST_GRADIENTS, _ONE_BY_ONE, _FEWEST_GRADIENTS = 64, 32, 4
 # Numbers in the largest activation, over all draws; gradients get more after a very long run.
 _WORK, _GRADIENT_WORK, _WORK_PER_STEP = 2**24, 2**22, 256
 _CURE = "Use method='nuts'."
@@ -99,4 +99,4 @@ def _affordable_gradients(problem: Problem, density: Density, history: History) 
     steps = _steps(problem, density, history)
     work = steps and max(_GRADIENT_WORK, _WORK_PER_STEP * steps)
     count = min(_MOST_GRADIENTS, work // max(problem.activations, density.size))
-    return count if count >= _FEWEST_GRADIENTS else 0
+    return count and max(count, _FEWEST_GRADIENTS)

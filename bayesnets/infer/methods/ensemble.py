@@ -97,7 +97,7 @@ class Ensemble(Method):
             self._loss(problem),
             members=_resample_counts(problem, self.members) if self.bootstrap else None,
             held_out=Objective.mode(problem.density).loss,
-            seeks_mode=True,
+            seeks_mode=tunes(self) and not self.adversarial,
         )
         tuning = (Tuning.of if tunes(self) else Tuning)(problem, objective, Training.of(self))
         shares = _shares(problem, self.members) if tuning.score and not self.bootstrap else None

@@ -4,7 +4,7 @@ In raw units, a model's unknowns may differ in scale a millionfold and be nearly
 size then suits them all. Whitening is a linear change of variables, so it changes no density: a
 poor one only slows a sampler. ``scope.py`` says which fits get one. ``placing.py`` gives each
 chain its own, from a ``survey.py`` of what ``mode.py`` finds or, failing that, from ``bulk.py``.
-``matching.py`` improves them from draws.
+``many_rows.py`` spares a large table that search, and ``matching.py`` improves them from draws.
 """
 
 from bayesnets.infer.whitening.matching import rewhiten

@@ -88,7 +88,11 @@ def find_mode(
 
 
 def descend(
-    potential: Potential, centre: np.ndarray, scale: np.ndarray, evaluations: int
+    potential: Potential,
+    centre: np.ndarray,
+    scale: np.ndarray,
+    evaluations: int,
+    gtol: float = 1e-3,
 ) -> np.ndarray:
     """Return where L-BFGS ends, if it moves in the coordinates of ``scale``."""
     from scipy.optimize import minimize  # slow to import, and most fits do not need it
@@ -96,11 +100,11 @@ def descend(
     first = potential(centre)[0]
 
     def whitened(z: np.ndarray) -> tuple[float, np.ndarray]:
-        value, slope = potential(position((centre, scale), z))
+        value, gradient = potential(position((centre, scale), z))
         rise = value - first if value < math.inf else 1.0  # any rise makes the search step back
-        return rise, in_frame((centre, scale), slope)
+        return rise, in_frame((centre, scale), gradient)
 
-    options = {"maxfun": evaluations, "gtol": 1e-3, "maxcor": 20}
+    options = {"maxfun": evaluations, "gtol": gtol, "maxcor": 20}
     found = minimize(whitened, np.zeros(len(centre)), jac=True, method="L-BFGS-B", options=options)
     return position((centre, scale), found.x)
 

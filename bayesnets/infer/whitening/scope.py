@@ -6,6 +6,7 @@ from torch import Tensor
 
 from bayesnets.compiler.frames import position
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.whitening.many_rows import recentred, sample_of
 from bayesnets.infer.whitening.placing import MOST_DENSE, Placement, whiten
 from bayesnets.infer.whitening.survey import RUGGED
 from bayesnets.model.density import Density
@@ -18,7 +19,6 @@ from bayesnets.runtime.runner import Gradient
 FEWEST_STEPS = 100  # a shorter run would take less time than the search for a mode
 OTHER_MODES = "share of the mass at other modes"
 _MOST_LATENTS = 100_000
-_SAMPLE_WORK, _ROWS_PER_LATENT = 2**19, 20  # numbers in a sample of the rows, and its least size
 _MOST_MISSED = 0.02
 _CURE = "Rule some out with a narrower prior, or a constraint."
 
@@ -40,20 +40,19 @@ def whiten_if_cheap(
     Many rows are sampled. A sample shows the mode of a few shared latents, but not the bulk of
     many, each of which may have rows of its own.
     """
-    data = problem.data
     if not (problem.model.structure.is_repeatable and suits_whitening(problem, density)):
         return None
     at_modes = at_modes or problem.has_many_rows
     if at_modes and (density.size > MOST_DENSE or _is_plain(problem)):
         return None
     rows = None  # a table's own
-    if problem.has_many_rows or isinstance(data, Stream):
-        share = _SAMPLE_WORK / problem.numbers_read if problem.has_many_rows else 1
-        size = max(int(share * len(data)), _ROWS_PER_LATENT * density.size)
-        if not (rows := problem.gathered.sample(size, problem.seed / "sample")):
-            return None
+    is_sampled = problem.has_many_rows or isinstance(problem.data, Stream)
+    if is_sampled and not (rows := sample_of(problem, density)):
+        return None
     gradient = problem.runner.gradient(density, starts[0], steps, rows)
-    return place(problem, density, gradient, starts, at_modes)
+    if (found := place(problem, density, gradient, starts, at_modes)) and problem.has_many_rows:
+        return found._replace(frames=recentred(problem, density, found.frames))
+    return found
 
 
 def place(

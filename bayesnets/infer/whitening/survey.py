@@ -10,7 +10,7 @@ from bayesnets.infer.whitening.mode import Mode, Potential
 
 RUGGED = 0.15  # the chance that one more descent finds a new mode
 _MOST_DESCENTS = 120
-_APART = 4.0  # sds between modes; nearer ones show in the draws around either
+_RIDGE = 1.5  # nats, as between two Gaussians 4 sds apart; nearer modes show in each other's draws
 
 Search = Callable[..., Mode | None]  # as ``find_mode``
 
@@ -43,21 +43,35 @@ class Survey:
     def unseen(self) -> float:
         """Return the chance of a new mode: the share of those seen once (Good, 1953), less two.
 
-        Modes of one depth count as one, since a symmetry makes many.
+        Modes of one depth count as one, since a symmetry makes many. So do those with no ridge
+        between them, since a kink stops each descent at another point.
         """
-        depths = {mode: round(self.potential(mode.centre)[0], 1) for mode in self.modes}
+        depths = dict[Mode, float]()
+        for mode in self.modes:
+            nearest = min(depths, key=lambda other: mode.distance(other.centre), default=None)
+            if nearest and not self._are_apart(mode, nearest):
+                depths[mode] = depths[nearest]
+            else:
+                depths[mode] = round(self.potential(mode.centre)[0], 1)
         times = Counter(depths[mode] for mode in self.found if mode)
         return max(0, [*times.values()].count(1) - 2) / max(1, len(self.found))
 
     def missed_by(self, taken: Sequence[Mode]) -> float:
-        """Return the share of the mass that is at modes far from all that were taken.
+        """Return the share of the mass that is at modes apart from all that were taken.
 
         A mode that is not central may be far from its own mass, and so does not count.
         """
         far = [
             mode.log_mass
             for mode in self.modes
-            if mode.is_central and all(own.distance(mode.centre) > _APART for own in taken)
+            if mode.is_central and all(self._are_apart(mode, own) for own in taken)
         ]
         near = [mode.log_mass for mode in dict.fromkeys(taken)]
         return float(np.exp(np.logaddexp.reduce(far) - np.logaddexp.reduce(far + near)))
+
+    def _are_apart(self, one: Mode, other: Mode) -> bool:
+        if one is other:
+            return False
+        line = np.linspace(one.centre, other.centre, 6)
+        first, *between, last = (self.potential(point)[0] for point in line)
+        return max(between) > max(first, last) + _RIDGE

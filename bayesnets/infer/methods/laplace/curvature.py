@@ -14,10 +14,10 @@ from bayesnets.infer.methods.laplace.plan import Plan
 from bayesnets.infer.methods.laplace.prior import curvature_of, positive_part
 from bayesnets.infer.methods.laplace.taps import Call, Taps
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.sweeps import batches
 from bayesnets.model.inputs import Batch, Inputs, apply
 from bayesnets.model.replay import CORRELATIONS
 from bayesnets.predictive.families import describe
-from bayesnets.runtime.loop import progress_bar
 from bayesnets.runtime.seeds import Seed
 
 _ACTIVATIONS, _GRADIENTS = 2**22, 2**23  # numbers held at once
@@ -35,17 +35,6 @@ class Curvature(NamedTuple):
     log_joint: float
     targets: float
     misfit: float
-
-
-def batches(problem: Problem, rows: int, label: str) -> Iterator[Batch]:
-    """Yield every row once; all in one piece, if the model needs that."""
-    data = problem.data
-    with progress_bar(label, len(data), problem.runner.shows_progress) as bar:
-        for batch in (
-            data.sweep(rows) if problem.model.shortcuts.minibatches else [data.everything()]
-        ):
-            yield batch
-            bar.update(len(batch.y))
 
 
 class Sweep:

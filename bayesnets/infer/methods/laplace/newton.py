@@ -1,16 +1,14 @@
 """Finish the search for the mode with Newton steps. One lands on a linear model's mode."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from bayesnets.compiler.derivatives import value_and_grad
-from bayesnets.infer.methods.laplace.curvature import Curvature, batches
+from bayesnets.infer.methods.laplace.curvature import Curvature
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.sweeps import log_joint_of_all
 from bayesnets.model.density import Density
-from bayesnets.model.inputs import Batch
 
 _MOST_STEPS = 8
 
@@ -23,7 +21,7 @@ def polish(
     measure: Callable[[Tensor], Curvature],
 ) -> tuple[Tensor, Curvature]:
     """Take steps while they gain at least half of what they promise, measuring after each."""
-    value, gradient = _log_joint(problem, density, theta)
+    value, gradient = log_joint_of_all(problem, density, theta)
     for _ in range(_MOST_STEPS):
         step = torch.zeros_like(gradient)
         for spectrum in curvature.tunable + curvature.apart:
@@ -33,26 +31,10 @@ def polish(
         rounding = 4 * torch.finfo(theta.dtype).eps * abs(value)
         if promised < 1e-10:
             break
-        reached, slope = _log_joint(problem, density, moved)
+        reached, slope = log_joint_of_all(problem, density, moved)
         if not reached - value > 0.5 * promised - rounding:
             break
         theta, value, gradient, curvature = moved, reached, slope, measure(moved)
         if promised < rounding:
             break
     return theta, curvature
-
-
-def _log_joint(problem: Problem, density: Density, theta: Tensor) -> tuple[float, Tensor]:
-    """Return the log density of all the data, and its gradient."""
-
-    def prior(at: Tensor) -> Tensor:
-        return density.log_prior(at, density.replay(at, problem.some_rows))
-
-    def likelihood(batch: Batch, at: Tensor) -> Tensor:
-        return density.log_likelihood(density.replay(at, batch), batch) + 0 * at.sum()
-
-    value, gradient = (part.double() for part in value_and_grad(prior, theta))
-    for batch in batches(problem, density.model.rows_per_pass(), "mode"):
-        more, slope = value_and_grad(partial(likelihood, batch), theta)
-        value, gradient = value + more, gradient + slope
-    return float(value), gradient
