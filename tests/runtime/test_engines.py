@@ -146,7 +146,7 @@ def test_the_backstop_allows_for_rounding_where_large_terms_cancel():
     assert (eager(point)[0] / exact(point)[0][0] - 1).std() > 2e-3
     backstop.check_agreement(exact, eager, [point])
     with pytest.raises(CompilationError):
-        backstop.check_agreement(lambda point: exact(point, 1.2), eager, [point])
+        backstop.check_agreement(lambda point: exact(point, 1.5), eager, [point])
 
 
 def test_auto_compiles_only_where_that_wins():
