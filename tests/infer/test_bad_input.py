@@ -148,7 +148,9 @@ def test_raw_units_are_fine_under_a_model_that_expects_them():
 def test_a_fit_that_runs_out_of_steps_says_so():
     model = bn.BNN(nn.Linear(2, 1), bn.nn.Gaussian(1.0), bn.nn.NormalPrior(1e4))
     with pytest.warns(ConvergenceWarning, match="still moving"):
-        bn.fit(model, X, Y + 1000, method="map", seed=0)
+        bn.fit(model, X, Y + 1000, method=bn.infer.MAP(lr=0.01), seed=0)
+    whitened = bn.fit(model, X, Y + 1000, method="map", seed=0)
+    assert whitened.predict(X).mean.mean() == pytest.approx(1000 + float(Y.mean()), abs=0.05)
 
 
 def test_divergences_and_bad_mixing_warn():

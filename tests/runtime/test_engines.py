@@ -137,12 +137,12 @@ def test_the_backstop_catches_a_wrong_lowering(monkeypatch):
 
 def test_the_backstop_allows_for_rounding_where_large_terms_cancel():
     def eager(point):
-        return [point * (1 + 2**-18) - point]
+        return [(point + 2**-17).exp() - point.exp()]
 
     def exact(point, factor=1.0):
-        return [factor * point * 2**-18], True
+        return [factor * point.exp() * 2**-17], True
 
-    point = torch.linspace(1e6, 2e6, 50)
+    point = torch.linspace(20, 21, 50)
     assert (eager(point)[0] / exact(point)[0][0] - 1).std() > 2e-3
     backstop.check_agreement(exact, eager, [point])
     with pytest.raises(CompilationError):
