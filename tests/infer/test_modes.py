@@ -187,6 +187,30 @@ def test_more_modes_than_scouts_can_visit_are_reported(method):
         fit(WAVE, 200 * TIMES, torch.sin(3 * 200 * TIMES) + NOISE, method=method)
 
 
+def one_cluster(add):
+    """A model of one cluster on a background, whose start lies far from the larger of two."""
+    rng = np.random.default_rng(0)
+    y = torch.tensor(np.r_[rng.normal(0, 1, 60), rng.normal(-9, 1, 40)], dtype=torch.float32)
+
+    def model():
+        centre = pyro.sample("centre", dist.Normal(0.0, 10.0))
+        terms = dist.Normal(centre, 1.0).log_prob(y), dist.Normal(0.0, 3.0).log_prob(y)
+        pyro.factor("rows", add(*terms).sum())
+
+    return model
+
+
+@pytest.mark.parametrize("method", ["auto", "laplace"])
+def test_a_mode_beyond_the_scouts_reach_is_found_along_an_axis(method):
+    model = one_cluster(lambda *terms: torch.stack(terms).logsumexp(0))
+    assert fit(model, method=method, args=()).draws["centre"].mean() == pytest.approx(-9, abs=0.4)
+
+
+def test_a_second_derivative_that_overflows_is_named():
+    with pytest.raises(ValueError, match=r"use torch\.logsumexp"):
+        fit(one_cluster(lambda a, b: torch.logaddexp(3 * a, b)), method="laplace", args=())
+
+
 def test_predictions_that_underflow_are_not_taken_for_chains_that_disagree():
     model = curve(dist.LogNormal(-3.5, 0.3), lambda a, x: 2 * torch.exp(-(((x - 0.5) / a) ** 2)))
     y = 2 * torch.exp(-(((TIMES - 0.5) / 0.03) ** 2)) + NOISE

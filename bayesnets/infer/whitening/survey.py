@@ -1,5 +1,6 @@
 """Look for modes from many points, and for longer where each descent seems to find a new one."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,9 @@ from bayesnets.infer.whitening.mode import Mode, Potential
 
 RUGGED = 0.15  # the chance that one more descent finds a new mode
 _MOST_DESCENTS = 120
+_ROUNDS, _MOST_AXES = 3, 30  # of walks from the heaviest mode so far
+_STRIDES = 3 * 1.3 ** np.arange(20)  # in sds
+_LEAST_FALL = 0.1  # nats that a slope would lose over its distance from the mode
 _RIDGE = 1.5  # nats, as between two Gaussians 4 sds apart; nearer modes show in each other's draws
 
 Search = Callable[..., Mode | None]  # as ``find_mode``
@@ -35,10 +39,18 @@ class Survey:
 
     def scout(self, first: Sequence[np.ndarray], more: Callable[[], Sequence[np.ndarray]]) -> None:
         """Descend from further points, unless no mode has been found so far."""
-        if self.modes:
-            self.descend_from(first)
-            while self.unseen() > RUGGED and len(self.found) < _MOST_DESCENTS:
-                self.descend_from(more())
+        if not self.modes:
+            return
+        self.descend_from(first)
+        while self.unseen() > RUGGED and len(self.found) < _MOST_DESCENTS:
+            self.descend_from(more())
+        searched = -math.inf
+        for _ in range(_ROUNDS):
+            best = max(self.modes, key=lambda mode: mode.log_mass)
+            if best.log_mass < searched + 1 or len(best.centre) > _MOST_AXES:
+                break
+            searched = best.log_mass
+            self.descend_from(self._slopes_away(best)[: len(first)])
 
     def unseen(self) -> float:
         """Return the chance of a new mode: the share of those seen once (Good, 1953), less two.
@@ -68,6 +80,21 @@ class Survey:
         ]
         near = [mode.log_mass for mode in dict.fromkeys(taken)]
         return float(np.exp(np.logaddexp.reduce(far) - np.logaddexp.reduce(far + near)))
+
+    def _slopes_away(self, mode: Mode) -> list[np.ndarray]:
+        """Walk out along each axis, and return the lowest point of each slope that leads onward.
+
+        Scouts keep near the start. This finds a far cluster for a component, in any units.
+        """
+        sds, lows = 1 / np.linalg.norm(np.linalg.inv(mode.scale), axis=0), []
+        for step in np.r_[np.diag(sds), -np.diag(sds)]:
+            points = mode.centre + _STRIDES[:, None] * step
+            values, slopes = map(np.array, zip(*map(self.potential, points), strict=True))
+            falls = slopes @ step * _STRIDES < -_LEAST_FALL
+            lows += [
+                (values[n], points[n]) for n in np.flatnonzero(falls & ~np.r_[falls[1:], False])
+            ]
+        return [point for _, point in sorted(lows, key=lambda low: low[0])]
 
     def _are_apart(self, one: Mode, other: Mode) -> bool:
         if one is other:

@@ -38,6 +38,11 @@ def dense_laplace(
         if better is None or step @ gradient < 1e-6:
             break
         theta = better
+    if not hessian.isfinite().all() and gradient.isfinite().all():
+        raise ValueError(
+            "The model's second derivative is not finite at the best point found. That of "
+            "torch.logaddexp overflows, for one: use torch.logsumexp, or method='svi'."
+        )
     if not curvatures.min() > 1e-10:
         raise ValueError(
             "The posterior has no peak for a Gaussian to fit: at the best point found it is flat "
