@@ -38,7 +38,8 @@ class Method(ABC):
         DataLoader keeps its own.
     lr
         The step size. For optimisers it is Adam's, which decays to zero; None takes 0.01, and less
-        for large or already trained networks.
+        for large or already trained networks. With None, a small model that has no hidden layer
+        begins at its mode, whatever its units.
     draws
         Draws to keep, for each chain if there are chains.
     warmup

@@ -134,6 +134,11 @@ CASES = {
     "a wide network": (wide(), {}, "laplace"),
     "a wide network on many rows": (wide(), rows(3000), "ensemble"),
     "a loader of many rows": (network(), loader(**rows(3000)), "ensemble"),
+    "a wide layer on many rows": (
+        bn.BNN(seeded(nn.Linear, 400, 1), bn.nn.Gaussian()),
+        {"x": torch.eye(400).repeat(6, 1), "y": torch.linspace(-1, 1, 2400), "engine": "eager"},
+        "laplace",
+    ),
     "a trained network": (network(), {"init": "trained"}, "laplace"),
     "a learned prior scale": (shrunk, loader(), "svi"),
 }

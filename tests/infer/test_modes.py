@@ -12,6 +12,7 @@ import bayesnets as bn
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer import problem
 from bayesnets.infer.whitening import many_rows, scope
+from tests.problems import seeded
 
 pytestmark = pytest.mark.filterwarnings("error::bayesnets.errors.ConvergenceWarning")
 LAWS = {
@@ -73,6 +74,27 @@ def test_a_link_that_overflows_at_a_random_start_still_has_rows():
     check(fit(model, x, y, method=bn.infer.Laplace(batch_size=50)), *exact)
 
 
+@pytest.mark.parametrize("method", ["map", "laplace"])
+def test_a_checkpoint_of_a_whitened_optimiser_gives_the_same_draws(method, tmp_path):
+    model, x, y, *exact = regression("poisson")
+    first, again = (fit(model, x, y, method=method, checkpoint=tmp_path / "fit.nc") for _ in "12")
+    check(again, *exact)
+    np.testing.assert_array_equal(again.draws["beta"], first.draws["beta"])
+
+
+def test_a_wide_layer_on_raw_columns_predicts_as_its_closed_form_does():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(1200, 320))
+    x, y = z * 10 ** rng.uniform(0, 3, 320), z.sum(1) / 18 + 0.5 * rng.normal(size=1200)
+    design = np.c_[x, np.ones(1200)]
+    covariance = np.linalg.inv(design.T @ design / 0.25 + 100 * np.eye(321))
+    sds = np.sqrt((design @ covariance * design).sum(1))
+    model = bn.BNN(torch.nn.Linear(320, 1), bn.nn.Gaussian(0.5), bn.nn.NormalPrior(0.1))
+    means = fit(model, x, y, method="svi").predict(x).draw_means.reshape(-1, 1200)
+    assert np.std((means.mean(0) - design @ covariance @ design.T @ y / 0.25) / sds) < 0.3
+    assert np.median(means.std(0) / sds) == pytest.approx(1, abs=0.15)
+
+
 def test_a_linear_layer_finds_prices_by_least_squares():
     rng = np.random.default_rng(0)
     x = rng.normal([2000, 80], [10, 30], (100, 2))
@@ -82,6 +104,16 @@ def test_a_linear_layer_finds_prices_by_least_squares():
     exact = design @ np.linalg.lstsq(design, y, rcond=None)[0]
     found = fit(model, x, y, method="map").predict(x).mean
     np.testing.assert_allclose(found.ravel(), exact, atol=300)
+
+
+def test_a_head_for_the_noise_is_fitted_though_its_initial_weights_saturate_it():
+    rng = np.random.default_rng(0)
+    x = rng.normal([5000, 50], [1000, 20], (400, 2))
+    y = x @ [1e-3, -0.05] + 0.3 * rng.normal(size=400)
+    model = bn.BNN(seeded(torch.nn.Linear, 2, 2), bn.nn.HeteroscedasticGaussian())
+    prediction = fit(model, x, y, method="map").predict(x)
+    assert np.square(prediction.mean.ravel() - x @ [1e-3, -0.05]).mean() < 0.08**2
+    assert prediction.std.mean() == pytest.approx(0.3, rel=0.1)
 
 
 def line(x, y=None):

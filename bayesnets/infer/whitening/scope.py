@@ -63,7 +63,9 @@ def place(
     at_modes: bool = False,
 ) -> Placement | None:
     """Do as ``whiten``, and note any modes that the fit will leave out."""
-    found = whiten(gradient, starts, density.start, problem.seed / "whitening", at_modes)
+    # A module's own initial weights are random too.
+    tamest = density.prior_mean.where(density.prior_precision > 0, density.start)
+    found = whiten(gradient, starts, tamest, problem.seed / "whitening", at_modes)
     if not (found and (found.missed or found.unseen)):
         return found
     theta = position(found.frames[0], found.starts[0])
