@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from bayesnets.compiler.backstop import check_agreement, check_in_range, displaced
 from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.compiler.devices import lend, running_on, to_jax, to_torch
+from bayesnets.compiler.flat_step import FlatStep
 from bayesnets.compiler.lanes import Lanes
 from bayesnets.compiler.lowering import lower
 from bayesnets.compiler.programs import LONG_TAPE, cached, compiled, jitted
@@ -123,8 +124,7 @@ class CompiledLoop:
     Parameters
     ----------
     step
-        A pure function from a state and one step's inputs, both trees of tensors, to the next
-        state and a dict of scalars to record.
+        What each chain does.
     states
         Each chain's first state.
     block
@@ -138,32 +138,24 @@ class CompiledLoop:
     @torch.no_grad()
     def __init__(
         self,
-        step: Callable[[Any, Any], tuple[Any, dict[str, Tensor]]],
+        step: FlatStep,
         states: list[Any],
         block: Callable[[int, int], Any],
         steps: int,
         in_turn: bool,
     ) -> None:
         state, self._state_form = tree_flatten(states[0])
-        inputs, input_form = tree_flatten(block(0, 0))
+        inputs = tree_leaves(block(0, 0))
         lanes = self._lanes = Lanes(len(states), state[0].device, in_turn)
-        self._make_block, self._length, size = block, len(inputs[0]), len(state)
+        self._make_block, self._length = block, len(inputs[0])
         self._prepare_until = 0 if in_turn else steps
 
-        def flat_step(*tensors: Tensor) -> list[Tensor]:
-            before = tree_unflatten(tensors[:size], self._state_form)
-            after, records = step(before, tree_unflatten(tensors[size:], input_form))
-            self._names = list(records)
-            return [*tree_leaves(after), torch.stack(list(records.values()))]
-
         with running_on(lanes.device):
-            self._program, self._constants = compiled(
-                flat_step,
-                [*state, *(stacked[0] for stacked in inputs)],
-                ("loop", lanes.width),
-                lambda tape: _loop_program(tape, lanes),
-            )
-            self._check(flat_step, state, inputs)
+            use = "loop", lanes.width
+            self._program = cached(step.tape, use, lambda tape: _loop_program(tape, lanes))
+            self._constants = list(map(to_jax, step.tape.constants))
+            self._check(step, state, inputs)
+        self._names = step.names
         self._blocks: list[dict[int, list]] = [{} for _ in lanes.groups]
         self.states = states
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from bayesnets.compiler.derivatives import value_and_grad
+from bayesnets.compiler.flat_step import FlatStep
 from bayesnets.compiler.frames import Frame, position
 from bayesnets.compiler.tracing import Tape, trace
 from bayesnets.errors import CompilationError, EagerFallbackWarning, warn
@@ -115,22 +115,22 @@ class Runner:
         def eager(chains: Sequence[int]) -> Stepper:
             return EagerStepper(step, [states[c] for c in chains], feed(chains))
 
-        def compiled(chains: Sequence[int]) -> Stepper:
-            from bayesnets.compiler.xla import CompiledLoop
-
-            ticks, starts = feed(chains), [states[c] for c in chains]
-
+        def flat(ticks: Feed) -> FlatStep:
             def completed(state: Any, tick: Any) -> Any:
                 return step(state, ticks.completed(tick))
 
-            return CompiledLoop(completed, starts, ticks.padded, steps, in_turn=streamed)
+            return FlatStep(completed, states[0], partial(ticks.padded, 0, 0))
 
-        def one_step() -> Tape:
-            ticks = feed([0])
-            return _tape_of(lambda s, t: step(s, ticks.completed(t)), states[0], ticks.tick(0, 0))
+        def compiled(chains: Sequence[int], traced: FlatStep | None = None) -> Stepper:
+            from bayesnets.compiler.xla import CompiledLoop
 
-        pays = not streamed and self._pays(density, rows, steps * len(states), one_step)
-        return self._run(eager, compiled, pays, len(states), steps, label, callback or Callback())
+            ticks, starts = feed(chains), [states[c] for c in chains]
+            return CompiledLoop(traced or flat(ticks), starts, ticks.padded, steps, streamed)
+
+        first, chains = None if streamed else flat(feed([0])), len(states)
+        pays = first is not None and self._pays(density, rows, steps * chains, lambda: first.tape)
+        stepper = self._compile(partial(compiled, range(chains), first), pays)
+        return self._run(stepper, eager, compiled, chains, steps, label, callback or Callback())
 
     def gradient(
         self, density: Density, start: Tensor, gradients: int, rows: Batch | None = None
@@ -178,7 +178,8 @@ class Runner:
             return stepper(potential, [starts[c] for c in chains], kernel, seeds, own)
 
         eager, compiled = partial(make, PyroStepper), partial(make, NumPyroStepper)
-        return self._run(eager, compiled, pays, len(starts), steps, label, Callback()).records
+        stepper = self._compile(partial(compiled, range(len(starts))), pays)
+        return self._run(stepper, eager, compiled, len(starts), steps, label, Callback()).records
 
     def _potential(
         self, density: Density, start: Tensor, gradients: int, rows: Batch | None = None
@@ -189,7 +190,10 @@ class Runner:
         def potential(theta: Tensor) -> Tensor:
             return -density.log_joint(theta, batch)
 
-        one_step = partial(_tape_of, partial(value_and_grad, potential), start)
+        @torch.no_grad()
+        def one_step() -> Tape:
+            return trace(partial(value_and_grad, potential), [start])
+
         return potential, self._pays(density, len(batch.weight), gradients, one_step, programs=2)
 
     def _next_seed(self) -> Seed:
@@ -229,15 +233,15 @@ class Runner:
 
     def _run(
         self,
+        stepper: Stepper | None,
         eager: MakeStepper,
         compiled: MakeStepper,
-        pays: bool,
         chains: int,
         steps: int,
         label: str,
         callback: Callback,
     ) -> Progress:
-        stepper = self._compile(partial(compiled, range(chains)), pays)
+        """Drive the compiled ``stepper``, or else an eager one. Workers make their own."""
         self.engine_used = "eager" if stepper is None else "compiled"
         make_stepper, stepper = (compiled, stepper) if stepper else (eager, eager(range(chains)))
 
@@ -282,12 +286,6 @@ def _torch_is_as_fast(density: Density, rows: int, gradients: int) -> bool:
     structure, work = density.model.structure, density.size * min(rows, 1024)
     is_short = any(gradients < _STEPS_WORTH_UNROLLING.get(call, 0) for call in structure.calls)
     return structure.convolves or work > _MOST_WORK_ON_CPU or is_short
-
-
-@torch.no_grad()
-def _tape_of(function: Callable, *arguments: Any) -> Tape:
-    inputs, form = tree_flatten(arguments)
-    return trace(lambda *flat: tree_leaves(function(*tree_unflatten(flat, form))), inputs)
 
 
 def _cost_of_compiling(tape: Tape, programs: int) -> float:

@@ -58,7 +58,8 @@ def test_a_loop_raises_for_one_bad_step_among_good_ones():
     def block(chain, number):
         return torch.tensor([1, 30 if (chain, number) == (1, 1) else 2, 3]), torch.zeros(3)
 
-    loop = xla.CompiledLoop(step, [torch.zeros(())] * 2, block, 6, in_turn=False)
+    flat = xla.FlatStep(step, torch.zeros(()), lambda: block(0, 0))
+    loop = xla.CompiledLoop(flat, [torch.zeros(())] * 2, block, 6, in_turn=False)
     assert loop.advance(0, 4, [])[0]["total"].tolist() == [[0, 1, 3, 6]] * 2
     with pytest.raises(ValueError, match=r"index.*out of range"):
         loop.advance(4, 6, [])
@@ -135,7 +136,8 @@ jax.config.update("jax_default_device", jax.devices()[1])
 places, to_torch, x = set(), devices.to_torch, torch.ones(2, 3)
 xla.to_torch = lanes.to_torch = lambda array: places.update(array.devices()) or to_torch(array)
 mapped = xla.CompiledMap(torch.add, x, x)
-loop = xla.CompiledLoop(lambda s, t: (t, {"t": t}), [x[0, 0]] * 2, lambda *_: x[0], 3, False)
+step = xla.FlatStep(lambda s, t: (t, {"t": t}), x[0, 0], lambda: x[0])
+loop = xla.CompiledLoop(step, [x[0, 0]] * 2, lambda *_: x[0], 3, False)
 loop.advance(0, 3, [3])
 assert places == {jax.devices()[0]}, places
 
