@@ -82,7 +82,9 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
             findings += (found := check(seen))
             if any(finding.problem for finding in found):  # the rest would only say it again
                 break
-        findings += [] if result.method in _EXPLORE_THE_NOISE else collapse.check_noise(seen)
+        if result.method not in _EXPLORE_THE_NOISE:
+            findings += (found := collapse.check_noise(seen))
+            findings += [] if any(f.problem for f in found) else collapse.check_residuals(seen)
         findings += [] if result.method in _EXPLORE_THE_WEIGHTS else collapse.check_confidence(seen)
     return findings
 

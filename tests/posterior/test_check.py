@@ -193,6 +193,34 @@ def test_what_is_stated_is_kept_but_loud_if_it_spoils_the_intervals(noise, prior
     assert not 1 / 3 < np.mean((y[100:] - pred.mean) ** 2 / pred.std**2) < 3
 
 
+@pytest.mark.filterwarnings("error::bayesnets.errors.ConvergenceWarning")
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_a_known_noise_that_was_fitted_is_loud_and_the_cure_works(family):
+    rng = np.random.default_rng(3)
+    x = rng.normal(size=(1200, 8))
+    signal = np.sin(2 * x[:, 0]) + x[:, 1] / 2
+    is_count = family == "poisson"
+    y = rng.poisson(np.exp(1 + signal / 2)) if is_count else rng.normal(signal, 0.5)
+    likelihood = bn.nn.Poisson() if is_count else bn.nn.Gaussian(0.5)
+    net = seeded(bn.nn.MLP, 8, (32, 32), 1)
+    wide, said = warned(
+        bn.BNN(net, likelihood, bn.nn.NormalPrior(1.0)), x[:200], y[:200], method="swag"
+    )
+    assert "learned its rows' noise" in said
+    tuned = bn.fit(bn.BNN(net, likelihood), x[:200], y[:200], method="swag", seed=0, progress=False)
+    scores = [each.predict(x[200:]).log_prob(y[200:]).mean() for each in (wide, tuned)]
+    assert scores[0] < scores[1] - 0.5
+
+
+@pytest.mark.filterwarnings("error::bayesnets.errors.ConvergenceWarning")
+def test_a_noise_that_was_stated_too_large_is_not_taken_for_one_that_was_fitted():
+    rng = np.random.default_rng(3)
+    x = rng.normal(size=(200, 2))
+    model = bn.BNN(seeded(bn.nn.MLP, 2, (32, 32), 1), bn.nn.Gaussian(0.5), bn.nn.NormalPrior(1.0))
+    y = rng.normal(np.sin(x[:, 0]), 0.15)
+    assert bn.fit(model, x, y, method="swag", seed=0, progress=False).check().ok
+
+
 def test_tiny_targets_are_loud_and_the_cure_works():
     x, y, _ = noisy_columns(1150)
     x, y = x[:, :8], y / 100

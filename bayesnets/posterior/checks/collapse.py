@@ -17,6 +17,7 @@ from bayesnets.predictive.families import ClassFamily, CountFamily, LocationScal
 
 _MANY_DRAWS, _FEWEST_ROWS = 100, 8
 _SLIGHT, _EXACT = 0.03, 0.003  # spreads, as shares of the targets'
+_LEAST_ADMITTED = 0.4
 _RAW = 10.0  # standardised targets are never this large on average
 
 
@@ -123,6 +124,32 @@ def check_noise(seen: TrainingRows) -> list[Finding]:
         "method='mclmc'."
     )
     return [Finding.at_most("a simple model's error over the claimed", ratio, limit, trouble)]
+
+
+def check_residuals(seen: TrainingRows) -> list[Finding]:
+    """See whether a network has fitted a noise that it does not learn, and shows no doubt for it.
+
+    Where a row has the leverage h, its squared residual is (1 - h)² of the noise's variance, and
+    the posterior's variance is h of it. So the one plus twice the other is at least 1.
+    """
+    if not (isinstance(seen.family, Normal | CountFamily) and seen.may_memorise):
+        return []
+    if seen.learns_noise:
+        return []
+    noise = flat(seen.family.moments(seen.parameters)[1]).mean((0, 1))
+    spread = flat(seen.family.moments(seen.between)[0]).var(0).mean(0)
+    admitted = np.square(seen.y - seen.mean).mean(0) + 2 * spread
+    if (admitted < _LEAST_ADMITTED * noise).any():  # a noise may be stated too large
+        noise = np.minimum(noise, seen.rival_variance(0))
+    share = (admitted / noise.clip(1e-30)).min()
+    trouble = (
+        "The network seems to have learned its rows' noise: their residuals and the draws' spread "
+        f"make up only {share:.0%} of its variance, so new rows will miss their intervals. Narrow "
+        "the prior or leave it to be tuned, pass validation rows, or use method='mclmc'."
+    )
+    return [
+        Finding.at_least("share of the noise that is admitted", share, _LEAST_ADMITTED, trouble)
+    ]
 
 
 def check_confidence(seen: TrainingRows) -> list[Finding]:
