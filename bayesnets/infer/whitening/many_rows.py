@@ -1,7 +1,7 @@
-"""Whiten on a sample of the rows, and then move each centre to the mode of them all.
+"""Whiten on a sample of the rows, and then mend the result on them all.
 
-A sample shows the curvature of a few shared latents well. Its mode is off by several standard
-deviations, or by hundreds if a few rows are wild or heavily weighted.
+A sample shows the curvature of a few shared latents well, unless it misses a rare category. Its
+mode is off by several standard deviations, or by hundreds if a few rows are wild or heavy.
 """
 
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.sweeps import log_joint_of_all
-from bayesnets.infer.whitening.mode import descend
+from bayesnets.infer.whitening.mode import Potential, descend
 from bayesnets.infer.whitening.placing import Whitening
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
@@ -18,6 +18,7 @@ from bayesnets.model.shortcuts import FAILURES
 
 _NUMBERS, _ROWS_PER_LATENT = 2**19, 20  # in a sample, and its least size
 _MOST_PASSES, _NEAR = 50, 0.1  # the descent ends this many sds from the mode
+_MOST_PROBES, _MOST_BEND = 10, 3.0
 
 
 def sample_of(problem: Problem, density: Density) -> Batch | None:
@@ -27,9 +28,11 @@ def sample_of(problem: Problem, density: Density) -> Batch | None:
     return problem.gathered.sample(size, problem.seed / "sample")
 
 
-def recentred(problem: Problem, density: Density, frames: list[Whitening]) -> list[Whitening]:
-    """Return the frames after a descent on all rows. Frames that are alike share one."""
-    like, moved = frames[0].centre, dict[bytes, np.ndarray]()
+def mended_on_all_rows(
+    problem: Problem, density: Density, frames: list[Whitening]
+) -> list[Whitening]:
+    """Return the frames narrowed and moved as all rows ask. Those that are alike share the work."""
+    like, moved = frames[0].centre, dict[bytes, Whitening]()
 
     def potential(point: np.ndarray) -> tuple[float, np.ndarray]:
         try:
@@ -39,10 +42,28 @@ def recentred(problem: Problem, density: Density, frames: list[Whitening]) -> li
         is_finite = math.isfinite(value) and slope.isfinite().all()
         return (-value, -slope.cpu().numpy()) if is_finite else (math.inf, 0 * point)
 
-    def centre_of(frame: Whitening) -> np.ndarray:
+    def mended(frame: Whitening) -> Whitening:
         centre, scale = (part.cpu().double().numpy() for part in frame)
         if (key := centre.tobytes()) not in moved:
-            moved[key] = descend(potential, centre, scale, _MOST_PASSES, _NEAR)
+            scale = _narrowed(potential, centre, scale)
+            centre = descend(potential, centre, scale, _MOST_PASSES, _NEAR)
+            moved[key] = Whitening(like.new_tensor(centre), like.new_tensor(scale))
         return moved[key]
 
-    return [frame._replace(centre=like.new_tensor(centre_of(frame))) for frame in frames]
+    return list(map(mended, frames))
+
+
+def _narrowed(potential: Potential, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Shorten each axis on which the slope changes far too fast, for the sample lacked its rows."""
+    slope, generator, reach = potential(centre)[1], np.random.default_rng(0), 0.25
+    for _ in range(_MOST_PROBES):
+        signs = generator.choice([-1.0, 1.0], len(centre))
+        value, there = potential(centre + reach * scale @ signs)
+        if value == math.inf:
+            reach /= 30
+            continue
+        bends = np.abs((there - slope) @ scale) / reach  # about 1 if the scale is right
+        if not (is_wide := bends > max(_MOST_BEND, math.sqrt(bends.max()))).any():
+            break
+        scale = scale / np.where(is_wide, np.sqrt(bends).clip(max=30), 1)
+    return scale

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from bayesnets.compiler.frames import position
 from bayesnets.infer.problem import Problem
-from bayesnets.infer.whitening.many_rows import recentred, sample_of
+from bayesnets.infer.whitening.many_rows import mended_on_all_rows, sample_of
 from bayesnets.infer.whitening.placing import MOST_DENSE, Placement, whiten
 from bayesnets.infer.whitening.survey import RUGGED
 from bayesnets.model.density import Density
@@ -51,7 +51,7 @@ def whiten_if_cheap(
         return None
     gradient = problem.runner.gradient(density, starts[0], steps, rows)
     if (found := place(problem, density, gradient, starts, at_modes)) and problem.has_many_rows:
-        return found._replace(frames=recentred(problem, density, found.frames))
+        return found._replace(frames=mended_on_all_rows(problem, density, found.frames))
     return found
 
 

@@ -97,7 +97,9 @@ class Survey:
         return [point for _, point in sorted(lows, key=lambda low: low[0])]
 
     def _are_apart(self, one: Mode, other: Mode) -> bool:
-        if one is other:
+        # Nothing bounds an angle that has a von Mises prior, so each turn is a copy.
+        turns = np.round((other.centre - one.centre) / math.tau)
+        if one.distance(other.centre - math.tau * turns) < 1:
             return False
         line = np.linspace(one.centre, other.centre, 6)
         first, *between, last = (self.potential(point)[0] for point in line)
