@@ -209,8 +209,8 @@ def test_a_checkpoint_goes_on_in_its_own_coordinates(method, was_whitened, tmp_p
     options = {"method": method, "seed": 0, "checkpoint": tmp_path / "fit.nc", "progress": False}
     with monkeypatch.context() as patch:
         if not was_whitened:  # write it as version 0.1 did
-            for module in (scope, collect):
-                patch.setattr(module, "is_network", lambda model: True)
+            patch.setattr(scope, "is_deep", lambda model: True)
+            patch.setattr(collect, "is_network", lambda model: True)
             patch.setattr(fitting, "identity_of", without_probes)
         first = bn.fit(trend, YEARS, PRICES, **options)
     again = bn.fit(trend, YEARS, PRICES, **options)
