@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import bayesnets as bn
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer import problem
-from bayesnets.infer.whitening import many_rows
+from bayesnets.infer.whitening import many_rows, scope
 from tests.problems import seeded
 
 pytestmark = pytest.mark.filterwarnings("error::bayesnets.errors.ConvergenceWarning")
@@ -113,6 +113,20 @@ def test_a_head_for_the_noise_is_fitted_though_its_initial_weights_saturate_it()
     prediction = fit(model, x, y, method="map").predict(x)
     assert np.square(prediction.mean.ravel() - x @ [1e-3, -0.05]).mean() < 0.08**2
     assert prediction.std.mean() == pytest.approx(0.3, rel=0.1)
+
+
+def test_a_tuned_ivon_does_not_begin_at_the_untuned_mode(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = 4 * rng.normal(size=(18, 1))
+    y = 3 * np.tanh(x[:, 0] / 3) + 0.2 * rng.normal(size=18)
+    model = bn.BNN(seeded(bn.nn.MLP, 1, (2,), 1), bn.nn.Gaussian())
+    with pytest.warns(ConvergenceWarning, match="misstate"):
+        found = fit(model, x, y, method="ivon")
+    monkeypatch.setattr(scope, "is_deep", lambda model: True)
+    with pytest.warns(ConvergenceWarning, match="misstate"):
+        unwhitened = fit(model, x, y, method="ivon")
+    assert "data_weight" in found.info
+    np.testing.assert_array_equal(found.predict(x).mean, unwhitened.predict(x).mean)
 
 
 def line(x, y=None):

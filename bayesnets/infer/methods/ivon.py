@@ -92,19 +92,19 @@ class IVON(Method):
         usual = online_newton.default_scale(size) * (0.3 if problem.start.is_trained else 1)
         # No weight starts wider than its prior.
         precision = density.prior_precision[:size] + (self.init_scale or usual) ** -2
-        log_scale, units = -0.5 * precision.log(), None
-        training = Training.of(self, usual_steps=3000)
-        if frames := modes_near(problem, density, [theta], training):
-            theta, sds = frames[0].centre, frames[0].conditional_sds
-            log_scale = log_scale if self.init_scale else (sds[:size] / 2).log()
-            units = [sds * WHITENED_LR / default_lr(problem)]
-        log_scale = problem.start.recall("mean-field", log_scale)
+        log_scale = -0.5 * precision.log()
 
         loss, noise = negative_elbo(density, guide, particles), size * math.ceil(particles / 2)
-        objective = Objective(density, loss, noise, members=units, is_noisy=True)
+        objective = Objective(density, loss, noise, is_noisy=True)
+        training = Training.of(self, usual_steps=3000)
         # Adam rehearses: it has the same optimum, and can follow a loss whose curvature changes.
         narrow = torch.full_like(log_scale, math.log(INIT_SCALE))
         tuning = Tuning.of(problem, objective, training, lambda fresh: torch.cat([fresh, narrow]))
+        if not tuning.score and (frames := modes_near(problem, density, [theta], training)):
+            theta, sds = frames[0].centre, frames[0].conditional_sds
+            log_scale = log_scale if self.init_scale else (sds[:size] / 2).log()
+            objective = replace(objective, members=[sds * WHITENED_LR / default_lr(problem)])
+        log_scale = problem.start.recall("mean-field", log_scale)
 
         rows = problem.runner.batch_rows(density, problem.batch_size(self.batch_size))
         batches, is_paired = len(problem.data) / rows, particles % 2 == 0

@@ -7,11 +7,12 @@ mode is off by several standard deviations, or by hundreds if a few rows are wil
 import math
 
 import numpy as np
+from torch import Tensor
 
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.sweeps import log_joint_of_all
 from bayesnets.infer.whitening.mode import Potential, descend
-from bayesnets.infer.whitening.placing import Whitening
+from bayesnets.infer.whitening.placing import Whitening, potential_of
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
 from bayesnets.model.shortcuts import FAILURES
@@ -34,13 +35,14 @@ def mended_on_all_rows(
     """Return the frames narrowed and moved as all rows ask. Those that are alike share the work."""
     like, moved = frames[0].centre, dict[bytes, Whitening]()
 
-    def potential(point: np.ndarray) -> tuple[float, np.ndarray]:
+    def gradient(theta: Tensor) -> tuple[Tensor, Tensor]:
         try:
-            value, slope = log_joint_of_all(problem, density, like.new_tensor(point))
+            value, slope = log_joint_of_all(problem, density, theta)
         except FAILURES:
-            return math.inf, 0 * point
-        is_finite = math.isfinite(value) and slope.isfinite().all()
-        return (-value, -slope.cpu().numpy()) if is_finite else (math.inf, 0 * point)
+            value, slope = -math.inf, theta
+        return slope.new_tensor(-value), -slope
+
+    potential = potential_of(gradient, like)
 
     def mended(frame: Whitening) -> Whitening:
         centre, scale = (part.cpu().double().numpy() for part in frame)

@@ -73,13 +73,7 @@ def whiten(
     like, generator = starts[0], np.random.default_rng(int(seed))
     *points, tamest = (start.cpu().numpy().astype(float) for start in (*starts, centre))
     search = partial(find_mode, generator=generator, precision=torch.finfo(like.dtype).eps)
-
-    def potential(point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, slope = gradient(like.new_tensor(point))
-        found = float(value), slope.cpu().numpy().astype(float)
-        is_finite = math.isfinite(found[0]) and np.isfinite(found[1]).all()
-        return found if is_finite else (math.inf, np.zeros_like(point))
-
+    potential = potential_of(gradient, like)
     size, chains = len(like), len(points)
 
     def scouts() -> list[np.ndarray]:
@@ -115,6 +109,18 @@ def whiten(
         survey.missed_by(modes),
         survey.unseen(),
     )
+
+
+def potential_of(gradient: Gradient, like: Tensor) -> Potential:
+    """Return the function on NumPy's doubles. It is infinite wherever anything is not finite."""
+
+    def potential(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, slope = gradient(like.new_tensor(point))
+        found = float(value), slope.cpu().numpy().astype(float)
+        is_finite = math.isfinite(found[0]) and np.isfinite(found[1]).all()
+        return found if is_finite else (math.inf, np.zeros_like(point))
+
+    return potential
 
 
 def _bulks(potential: Potential, modes: list[Mode], points: list[np.ndarray]) -> list[Mode | None]:
