@@ -24,6 +24,7 @@ Loss = Callable[[Tensor, Tick, Any], Tensor]
 
 _BETA1, _BETA2 = 0.9, 0.99
 WHITENED_LR = 0.04  # in standard deviations; a skewed posterior's mean may be many from its mode
+REACH = "share of the optimiser's reach used"
 LONG_RUN = 500  # steps; a shorter one has no time for a warm-up of the prior, or for an average
 
 
@@ -310,4 +311,4 @@ def _check_progress(
             "Standardise x and y, or raise steps or lr."
         )
         share = float(travel.abs().max() / lr.sum())
-        problem.note(Finding.at_most("share of the optimiser's reach used", share, 0.75, trouble))
+        problem.note(Finding.at_most(REACH, share, 0.75, trouble))

@@ -28,6 +28,7 @@ from bayesnets.infer.optimiser import (
 )
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning import Tuning
+from bayesnets.infer.tuning.plane import INPUT_SPREAD
 from bayesnets.limits import check_fits
 from bayesnets.model.density import Density
 from bayesnets.options import check_count
@@ -94,6 +95,7 @@ class SWAG(Method):
         # The prior that suits a small table holds the iterates too close at the usual step size.
         # Adam wanders as far whatever the noise, which is too far where there is little.
         factor = min(2, 12 * tuning.score.noise) if tuning.score else 1
+        factor *= math.sqrt(problem.settled.get(INPUT_SPREAD, 1))  # small weights take small steps
         lr = self.lr or factor * default_lr(problem)
         batch_size = problem.batch_size(self.batch_size)
 

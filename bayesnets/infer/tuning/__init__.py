@@ -4,7 +4,7 @@
 cross-validates a method's own training along a ``path.py``, and ``Tuning`` then trains for good,
 with any ``head.py`` for the noise at its level. For classes, ``prior.py`` first centres the prior
 on an ``anchor.py``, gives its ``slopes.py`` a width by each column's ``relevance.py``, and settles
-a sampler's.
+a sampler's. For a regression that is nearly a ``plane.py``, it narrows the first ``layers.py``.
 """
 
 from bayesnets.infer.tuning.final import Tuning

@@ -7,11 +7,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bayesnets.infer.optimiser import Loss, Objective, Pace, Trained, Training, descend, minimise
+from bayesnets.infer.optimiser import (
+    REACH,
+    Loss,
+    Objective,
+    Pace,
+    Trained,
+    Training,
+    descend,
+    minimise,
+)
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
 from bayesnets.infer.tuning.head import shift_to
 from bayesnets.infer.tuning.path import Path, rescored, states_at, step_along
+from bayesnets.infer.tuning.plane import INPUT_SPREAD
 from bayesnets.infer.tuning.rehearsal import FOLDS, rehearse
 from bayesnets.infer.tuning.scope import first_score, is_tunable
 from bayesnets.infer.tuning.scores import MeanAndNoise, Score
@@ -66,6 +76,9 @@ class Tuning:
         weight, averages = rehearse(problem, objective, score, pace, starts, lag)
         problem.settled["data_weight"] = weight
         problem.note(*score.findings(averages))
+        # Without a noise of the method's own, or where that is slight, this is Adam's jitter.
+        if not objective.noise or INPUT_SPREAD in problem.settled:
+            averages = averages._replace(spread=torch.zeros_like(averages.spread))
         has_points = problem.density.names(lambda site: len(site.shape) > 1 and not site.is_latent)
         score = score.learned_from(averages, 0 if has_points else covered)
         return cls(problem, objective, training, score, weight, score.noise_share(averages))
@@ -97,7 +110,10 @@ class Tuning:
             starts = [start + pad(shift, (0, len(start) - size)) for start in starts]
         step = step_along(path, problem, objective, self.score, pace)
         states = states_at(starts, objective, self.score, shares)
-        return descend(problem, objective, step, states, pace)
+        trained = descend(problem, objective, step, states, pace)
+        if INPUT_SPREAD in problem.settled:  # later layers would go on growing, to no effect
+            problem.findings.pop(REACH, None)
+        return trained
 
     def rescored(self, loss: Loss, weight: float) -> Loss:
         """Return a loss in which the rows count as in a tuned run at this weight."""

@@ -1,15 +1,18 @@
-"""Give a small classifier the prior that suits it, before its method runs."""
+"""Give a network on a small table the prior that suits it, before its method runs."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+
+import torch
 
 from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.optimiser import Objective, Training
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.anchor import anchor_of
 from bayesnets.infer.tuning.final import Tuning
-from bayesnets.infer.tuning.scope import is_tunable, is_tunable_classifier
+from bayesnets.infer.tuning.plane import INPUT_SPREAD, flattening_spreads
+from bayesnets.infer.tuning.scope import is_regression, is_tunable, is_tunable_classifier
 from bayesnets.infer.tuning.slopes import slopes_of
 from bayesnets.model.bound import BoundModel
 from bayesnets.nn.bnn import BNN, centres_of
@@ -20,26 +23,44 @@ from bayesnets.posterior.binding import centred
 # settle on, since a guide that gives the data little weight becomes as wide as that prior.
 _SPREAD = 0.4
 _FEWEST_ROWS = 60  # with fewer, the folds may miss a clear signal and pin the network to its anchor
+# Factors on a flattened prior. A narrower one has the same modes at a greater weight of the data,
+# where a guide is about as wide as least squares is. Dropout's own noise would drown the gain.
+_FLATTENED = {"ensemble": 1.0, "laplace": 1.0, "swag": 1.0, "svi": 0.35, "ivon": 0.35}
+
+Bind = Callable[[Callable], BoundModel]
 
 
-def with_settled_prior(
-    problem: Problem, method: Method, bind: Callable[[Callable], BoundModel]
-) -> Problem:
-    """Return the problem with its default prior anchored, if the method is going to tune that.
-
-    An optimiser goes on to weigh the data against this prior. A sampler must keep the likelihood
-    whole, so here its prior takes the spread that amounts to the same for a mode.
-    """
+def with_settled_prior(problem: Problem, method: Method, bind: Bind) -> Problem:
+    """Return the problem with its default prior reshaped, if the method is going to tune that."""
     model, steps = problem.function, None if method.samples else getattr(method, "steps", None)
     batch_size = getattr(method, "batch_size", None)
     is_open = (method.samples or tunes(method)) and is_tunable(problem, steps, batch_size)
     if not (is_open and isinstance(model, BNN)):
         return problem
-    if not is_tunable_classifier(model, problem.density, problem.data, problem.start):
-        return problem
-    if len(problem.data) < _FEWEST_ROWS:
-        return problem
+    if is_regression(model) and method.name in _FLATTENED:
+        return _flattened(problem, _FLATTENED[method.name], bind)
+    has_classes = is_tunable_classifier(model, problem.density, problem.data, problem.start)
+    if has_classes and len(problem.data) >= _FEWEST_ROWS:
+        return _anchored(model, problem, method, bind)
+    return problem
 
+
+def _flattened(problem: Problem, factor: float, bind: Bind) -> Problem:
+    if not (spreads := flattening_spreads(problem)):
+        return problem
+    problem.settled[INPUT_SPREAD] = factor * min(spreads.values())
+    centres = {name: torch.zeros_like(problem.density.sites[name].start) for name in spreads}
+    centres |= {name + SPREAD: problem.rows.new_tensor(factor * s) for name, s in spreads.items()}
+    function = centred(problem.function, centres)
+    return replace(problem, function=function, model=bind(function))
+
+
+def _anchored(model: BNN, problem: Problem, method: Method, bind: Bind) -> Problem:
+    """An optimiser goes on to weigh the data against this prior.
+
+    A sampler must keep the likelihood whole, so here its prior takes the spread that amounts to
+    the same for a mode.
+    """
     if previous := problem.start.previous:  # its centres are trained weights if they had no spread
         anchor = centres_of(model) if SPREAD in previous.prior_centres else {}
     else:

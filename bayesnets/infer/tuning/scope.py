@@ -60,6 +60,11 @@ def first_score(problem: Problem) -> Score:
     return MeanAndNoise.of(observation, counts, is_raw)
 
 
+def is_regression(function: Callable) -> bool:
+    """Tell whether the network predicts the location of a noise."""
+    return type(_likelihood(function)) in _CONTINUOUS
+
+
 def is_tunable_classifier(function: Callable, density: Density, data: Data, start: Start) -> bool:
     """Tell whether the model predicts classes, and a method left at its defaults would tune it."""
     return type(_likelihood(function)) in _CLASSES and _is_open(function, density, data, start)

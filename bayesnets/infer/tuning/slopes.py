@@ -1,18 +1,16 @@
 """How wide an anchored prior is in the layers that read the inputs, for each of their columns."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Bernoulli
-from torch.overrides import TorchFunctionMode
 
 from bayesnets.infer.copies import originals_of
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import initial
 from bayesnets.infer.tuning.anchor import draw, log_odds
+from bayesnets.infer.tuning.layers import LinearInputs
 from bayesnets.infer.tuning.relevance import relevances
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
@@ -54,7 +52,7 @@ def _shares(
     density: Density, theta: Tensor, rows: Batch, matrices: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Return the relevances of what each linear layer reads, which may be x in another form."""
-    with _LinearInputs() as seen:
+    with LinearInputs() as seen:
         replay = density.replay(theta, rows)
     (labels, counts), originals = _labels(replay.observation), originals_of(rows)
     counts = counts * (rows.weight.cpu() / originals.bincount()[originals])[:, None]
@@ -65,21 +63,6 @@ def _shares(
         if torch.equal(used, matrix) and columns.shape[:-1] == labels.shape[:-1]
         if columns.shape[1] <= _MOST_COLUMNS
     }
-
-
-class _LinearInputs(TorchFunctionMode):
-    """While active, keeps the matrix and the input of each linear layer that is called."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[Tensor, Tensor]] = []
-
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if func is F.linear and len(args) > 1:
-            self.calls.append((args[1], args[0].clone()))
-        return func(*args, **kwargs or {})
 
 
 def _labels(observation: Observation) -> tuple[Tensor, Tensor]:
