@@ -9,6 +9,7 @@ from bayesnets.compiler.frames import Frame, in_frame
 from bayesnets.errors import DivergenceError
 from bayesnets.infer import batch_norm, collect
 from bayesnets.infer.optimiser import Objective, Training, fit_likelihood, minimise
+from bayesnets.infer.precision import advice_on_precision
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import jittered
 from bayesnets.infer.tuning import Tuning
@@ -132,7 +133,7 @@ def from_chains(
     if (thetas == thetas[:, :1]).all() and thetas.shape[1] >= 20:
         raise DivergenceError(
             "The chains diverged at every step, and never moved. Standardise x and y, lengthen "
-            "warmup, and check that the model's gradient is finite."
+            "warmup, and check that the model's gradient is finite." + advice_on_precision(problem)
         )
     return collect.from_vectors(
         problem,
