@@ -10,7 +10,6 @@ import torch
 from sklearn.utils import check_array
 from torch import nn
 
-from bayesnets.errors import warn
 from bayesnets.options import check_positive
 
 
@@ -82,10 +81,5 @@ def read_weights(sample_weight: Any, rows: int) -> np.ndarray:
         raise ValueError(
             f"sample_weight needs shape {(rows,)}, no negative values, and a weight above zero. "
             f"It has shape {weight.shape}, from {weight.min()} to {weight.max()}."
-        )
-    if weight.sum() < 0.25 * np.count_nonzero(weight):
-        warn(
-            f"Weights count as rows, and these make {rows} rows count as {weight.sum():.3g}. If "
-            "they are only relative, divide them by their mean."
         )
     return weight

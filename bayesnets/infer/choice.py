@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 
 from bayesnets.compiler.tracing import trace
+from bayesnets.infer.copies import REPEATED, repetition_of
 from bayesnets.infer.method import METHODS, Method
 from bayesnets.infer.methods.ensemble import Ensemble
 from bayesnets.infer.methods.epistemic.enn import ENN
@@ -20,7 +21,7 @@ from bayesnets.infer.methods.mclmc import MCLMC
 from bayesnets.infer.methods.svi.method import SVI
 from bayesnets.infer.methods.swag import SWAG
 from bayesnets.infer.start import Start, initial
-from bayesnets.infer.tuning.scope import is_tunable_classifier
+from bayesnets.infer.tuning.scope import is_open, is_tunable_classifier
 from bayesnets.limits import check_float64
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
@@ -88,11 +89,16 @@ class Choice:
 
     def _for_a_network(self) -> Method:
         may_tune = self.may_tune and not self.has_validation
-        if may_tune and is_tunable_classifier(
-            self.model.function, self._density, self.data, self.start
-        ):
+        situation = self.model.function, self._density, self.data, self.start
+        if may_tune and is_tunable_classifier(*situation):
             return Ensemble()  # on few labels it is mostly as good as a sampler, and quicker
         if self._affords_chains(work := self._work(len(self.data))):
+            if (
+                may_tune
+                and is_open(*situation)
+                and repetition_of(self.data.everything()) > REPEATED
+            ):
+                return Ensemble()
             is_quick = work <= _WORK_FOR_LONG_CHAINS
             return MCLMC() if is_quick else MCLMC(chains=4, warmup=1000, thin=10)
         if not self.model.has_rows:

@@ -1,7 +1,8 @@
 """Tell a row that was copied from one that happens to equal another.
 
-A copy says nothing new, and must not vouch for its original. But where every column has few values,
-equal rows are separate observations, and new rows will equal them too.
+A copy says nothing new, and must not vouch for its original. Nor can a replicate, which shares only
+the inputs, vouch for rows elsewhere. But where every column has few values, equal rows are separate
+observations, and new rows will equal them too.
 """
 
 import torch
@@ -10,12 +11,41 @@ from torch import Tensor
 from bayesnets.model.inputs import Batch, parts
 
 _CHANCE = 0.02  # real columns depend on each other, so chance gives far more than is worked out
+_MANY_VALUES = 20  # in a column that is measured, and not a set of levels
+# A mean count of each distinct row at which exact posteriors were seen to lose their noise.
+REPEATED = 1.05
 
 
 def originals_of(rows: Batch) -> Tensor:
     """Return a number for each row, from 0, that only its copies share."""
-    columns = [part.reshape(len(part), -1).cpu().double() for part in (*parts(rows.x), rows.y)]
-    table = torch.cat(columns, 1).nan_to_num()
+    return _numbered(_joined(*parts(rows.x), rows.y))
+
+
+def places_of(rows: Batch) -> Tensor:
+    """Return a number for each row, from 0, that its copies and its replicates share."""
+    inputs, originals = _joined(*parts(rows.x)), originals_of(rows)
+    places = _numbered(inputs)
+    if places.max() >= originals.max():
+        return originals
+    is_measured = any(len(column.unique()) >= _MANY_VALUES for column in inputs.T)
+    return places if is_measured else originals
+
+
+def repetition_of(rows: Batch) -> float:
+    """Return how often each distinct row counts on average, by its copies and its weights.
+
+    Above 1, a network that passes through the rows seems to predict some exactly, and the exact
+    posterior takes its noise to zero.
+    """
+    counted = rows.take(rows.weight > 0)
+    return float(counted.weight.sum()) / (int(originals_of(counted).max()) + 1)
+
+
+def _joined(*tensors: Tensor) -> Tensor:
+    return torch.cat([t.reshape(len(t), -1).cpu().double() for t in tensors], 1).nan_to_num()
+
+
+def _numbered(table: Tensor) -> Tensor:
     _, which, counts = table.unique(dim=0, return_inverse=True, return_counts=True)
     if 1 < len(counts) < len(table):
         equal = counts[which]

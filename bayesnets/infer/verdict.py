@@ -8,8 +8,9 @@ from torch import Tensor
 
 from bayesnets.errors import ConvergenceWarning, warn
 from bayesnets.infer.approximation import PARETO_K
-from bayesnets.infer.copies import originals_of
+from bayesnets.infer.copies import REPEATED, places_of, repetition_of
 from bayesnets.infer.method import Method
+from bayesnets.infer.precision import advice_on_precision
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.whitening import OTHER_MODES
 from bayesnets.model.inputs import Batch
@@ -22,8 +23,8 @@ from bayesnets.runtime.data import Stream, Table
 
 _FEWEST_STEPS = 300  # a shorter run is one of a series, or a trial, and checks would slow it
 _MOST_GATHERED = 12_000  # rows of a loader; more are not read enough to be learned by heart
-# An exact posterior may pass through its rows too, and is honest between them. Minibatch chains
-# begin at an overfitted mode, which they leave less well.
+# An exact posterior may pass through its rows too, and is honest between them, unless they
+# repeat. Minibatch chains begin at an overfitted mode, which they leave less well.
 _EXPLORE_THE_NOISE = ("nuts", "hmc", "mclmc")
 _EXPLORE_THE_WEIGHTS = (*_EXPLORE_THE_NOISE, "sghmc")
 _OF_A_POOR_FIT = (
@@ -47,6 +48,9 @@ def examined(problem: Problem, method: Method, result: FitResult) -> FitResult:
         findings = [finding for finding in findings if "optimiser" not in finding.check]
     if result.draws.count == 1:  # a point claims no share of the mass
         findings = [finding for finding in findings if finding.check != OTHER_MODES]
+    if first := next((finding.problem for finding in findings if finding.problem), ""):
+        advised = first + advice_on_precision(problem)
+        findings = [f._replace(problem=advised) if f.problem == first else f for f in findings]
     if problem.model.has_rows:
         findings += _on_training_rows(problem, result)
     return replace(result, findings=findings)
@@ -69,9 +73,11 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
         data = data.gathered()
     if (is_shuffled := isinstance(data, Table)) and has_columns:
         rows = next(data.shuffled(ROWS, problem.seed / "rows"))
-        rows = rows.take(_first_copies(rows))  # or a row left out would be predicted by its twin
+    share = len(rows.y) / len(data)
+    if is_shuffled and has_columns:  # or a row left out would be predicted by its twin
+        rows = rows.take(_first_at_each_place(rows))
     rows = rows.take(rows.weight > 0) if model.shortcuts.chunks else rows
-    seen = TrainingRows(model, result, rows, data.total_weight)
+    seen = TrainingRows(model, result, rows, data.total_weight, share)
     findings = collapse.check_reach(seen, is_shuffled)
     if not is_long or len(rows.y) < 2 or any(finding.problem for finding in findings):
         return findings
@@ -82,12 +88,15 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
             findings += (found := check(seen))
             if any(finding.problem for finding in found):  # the rest would only say it again
                 break
-        if result.method not in _EXPLORE_THE_NOISE:
-            findings += (found := collapse.check_noise(seen))
+        is_small = seen.may_memorise and len(data) <= _MOST_GATHERED
+        is_repeated = is_small and repetition_of(data.everything()) > REPEATED
+        if is_repeated or result.method not in _EXPLORE_THE_NOISE:
+            is_held_out = "data_weight" in problem.settled or problem.validation is not None
+            findings += (found := collapse.check_noise(seen, is_held_out, is_repeated))
             findings += [] if any(f.problem for f in found) else collapse.check_residuals(seen)
         findings += [] if result.method in _EXPLORE_THE_WEIGHTS else collapse.check_confidence(seen)
     return findings
 
 
-def _first_copies(rows: Batch) -> Tensor:
-    return torch.from_numpy(np.sort(np.unique(originals_of(rows).numpy(), return_index=True)[1]))
+def _first_at_each_place(rows: Batch) -> Tensor:
+    return torch.from_numpy(np.sort(np.unique(places_of(rows).numpy(), return_index=True)[1]))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from bayesnets.errors import warn
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.inputs import Batch, apply, as_tensor, check_finite
 from bayesnets.runtime.extent import Extent, extent_of
@@ -36,7 +37,13 @@ class Table:
     def of(cls, model: BoundModel, x: Any, y: Any, sample_weight: Any = None) -> "Table":
         """Return a user's rows as the model reads them."""
         rows = model.batch(x, y)
-        return cls(rows._replace(weight=checked_weight(sample_weight, rows.weight)))
+        weight = checked_weight(sample_weight, rows.weight)
+        if weight.sum() < 0.25 * weight.count_nonzero():
+            warn(
+                f"Weights count as rows, and these make {len(weight)} rows count as "
+                f"{weight.sum():.3g}. If they are only relative, divide them by their mean."
+            )
+        return cls(rows._replace(weight=weight))
 
     def __len__(self) -> int:
         return len(self.rows.y)

@@ -104,7 +104,7 @@ class Tuning:
             problem, end=self.weight, fall=fall, first=0, last=0.5, rebound=rebound, decay=1
         )
         shares = torch.ones(len(starts), len(problem.data)) if shares is None else shares
-        if isinstance(self.score, MeanAndNoise) and problem.start.is_fresh:
+        if type(self.score) is MeanAndNoise and problem.start.is_fresh:
             size = problem.density.size
             shift = shift_to(self.score.level, problem, starts[0][:size])
             starts = [start + pad(shift, (0, len(start) - size)) for start in starts]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from bayesnets.infer.copies import originals_of
+from bayesnets.infer.copies import places_of
 from bayesnets.infer.optimiser import AdamState, Objective, Pace
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.path import Path, states_at, step_along
@@ -74,15 +74,15 @@ def _without_early_stopping(score: Score, averages: list[Averages]) -> Tensor:
 
 
 def _folds(problem: Problem) -> Tensor:
-    """Deal the rows into folds. Copies stay together, or they would predict each other."""
+    """Deal the rows into folds. Replicates stay together, or they would predict each other."""
     rows = problem.data.everything()
-    which = originals_of(rows)
+    which = places_of(rows)
     order = torch.randperm(int(which.max()) + 1, generator=(problem.seed / "folds").generator())
     if problem.start.anchor:  # class by class, or a fold might hold all of a rare one
         labels = rows.y.cpu().reshape(len(which), -1).nan_to_num()
         _, classes = labels.unique(dim=0, return_inverse=True)
-        of_originals = torch.empty_like(order).scatter(0, which, classes)
-        order = order[of_originals[order].argsort(stable=True)].argsort()
+        of_places = torch.empty_like(order).scatter(0, which, classes)
+        order = order[of_places[order].argsort(stable=True)].argsort()
     return order[which] % FOLDS
 
 

@@ -7,6 +7,7 @@ import torch
 from bayesnets.infer.optimiser import LONG_RUN
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
+from bayesnets.infer.tuning.balance import balanced
 from bayesnets.infer.tuning.scores import (
     Anchored,
     MeanAndNoise,
@@ -14,10 +15,13 @@ from bayesnets.infer.tuning.scores import (
     StatedNoise,
     TemperedDiscrete,
 )
+from bayesnets.infer.tuning.shaped import AddedNoise, RelativeNoise
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import parts, row_size
 from bayesnets.nn import likelihoods
 from bayesnets.nn.bnn import BNN
+from bayesnets.nn.mixtures import GammaMixture, GaussianMixture
+from bayesnets.nn.multivariate import MultivariateGaussian
 from bayesnets.nn.units import InUnits
 from bayesnets.runtime.data import Data, Table
 
@@ -30,17 +34,21 @@ _ROWS_PER_WEIGHT = 3  # with more, a network cannot overfit, and the default pri
 _CONTINUOUS = likelihoods.Gaussian, likelihoods.HeteroscedasticGaussian, likelihoods.StudentT
 _CLASSES = likelihoods.Bernoulli, likelihoods.Categorical
 _DISCRETE = *_CLASSES, likelihoods.Poisson, likelihoods.NegativeBinomial
+_SHAPED: dict[type, type[MeanAndNoise]] = {
+    MultivariateGaussian: AddedNoise,
+    GaussianMixture: AddedNoise,
+    GammaMixture: RelativeNoise,
+}
 
 
 def is_tunable(problem: Problem, steps: int | None, batch_size: int | None) -> bool:
     """Tell whether a run with these options is tuned, if its method allows."""
-    is_known = type(_likelihood(problem.function)) in (*_CONTINUOUS, *_DISCRETE)
     is_long = steps is None or steps >= LONG_RUN  # or there is no time to follow a path
     if steps and (rows := problem.batch_size(batch_size)):
         is_long = is_long and steps * rows >= _FEWEST_EPOCHS * len(problem.data)
-    if not (is_known and is_long and problem.may_tune) or problem.validation:
+    if not (is_long and problem.may_tune) or problem.validation:
         return False
-    return _is_open(problem.function, problem.density, problem.data, problem.start)
+    return is_open(problem.function, problem.density, problem.data, problem.start)
 
 
 @torch.no_grad()
@@ -57,7 +65,8 @@ def first_score(problem: Problem) -> Score:
     if getattr(likelihood, "scale", None):
         return StatedNoise(counts, observation.distribution.scale[0])
     is_raw = likelihood is getattr(problem.function, "likelihood", None)
-    return MeanAndNoise.of(observation, counts, is_raw)
+    score = _SHAPED.get(type(likelihood), MeanAndNoise).of(observation, counts, is_raw)
+    return score if isinstance(score, RelativeNoise) else balanced(score, problem)
 
 
 def is_regression(function: Callable) -> bool:
@@ -67,7 +76,7 @@ def is_regression(function: Callable) -> bool:
 
 def is_tunable_classifier(function: Callable, density: Density, data: Data, start: Start) -> bool:
     """Tell whether the model predicts classes, and a method left at its defaults would tune it."""
-    return type(_likelihood(function)) in _CLASSES and _is_open(function, density, data, start)
+    return type(_likelihood(function)) in _CLASSES and is_open(function, density, data, start)
 
 
 def _likelihood(function: Callable) -> object:
@@ -75,7 +84,12 @@ def _likelihood(function: Callable) -> object:
     return likelihood.likelihood if isinstance(likelihood, InUnits) else likelihood
 
 
-def _is_open(function: Callable, density: Density, data: Data, start: Start) -> bool:
+def is_open(function: Callable, density: Density, data: Data, start: Start) -> bool:
+    """Tell whether a method left at its defaults would tune the model."""
+    if type(likelihood := _likelihood(function)) not in (*_CONTINUOUS, *_DISCRETE, *_SHAPED):
+        return False
+    if getattr(likelihood, "zeros", False):  # labels and amounts would each want their own weight
+        return False
     if not isinstance(function, BNN) or start.is_trained or start.resumes_0_1:
         return False
     if not isinstance(data, Table) or len(data) < _FEWEST_ROWS:
@@ -85,9 +99,9 @@ def _is_open(function: Callable, density: Density, data: Data, start: Start) -> 
     matrices = density.names(lambda site: site.is_weight and len(site.shape) > 1)
     fixed = *density.held.values(), *model.constants.values()
     weights = density.size + sum(tensor.numel() for tensor in fixed)
-    is_table = all(part.ndim <= 2 for part in x) and not model.structure.convolves
     is_narrow = row_size(data.rows.x) <= _MOST_COLUMNS
     has_columns = is_narrow and any(part.is_floating_point() for part in x)
+    is_table = (has_columns or all(part.ndim <= 2 for part in x)) and not model.structure.convolves
     most_rows, most_weights = _MOST_OF_COLUMNS if has_columns else _MOST_OF_OTHERS
     trained = sum(site.start.numel() for site in density.sites.values() if site.is_weight)
     is_small = weights <= most_weights and len(data) <= min(most_rows, _ROWS_PER_WEIGHT * trained)

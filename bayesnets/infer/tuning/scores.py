@@ -161,8 +161,8 @@ class Anchored(TemperedDiscrete):
 
     def findings(self, averages: Averages) -> list[Finding]:
         """See whether any label was in doubt. If none was, nothing measures the confidence."""
-        nats = -(averages.counts * averages.held_out.clamp(min=1e-6).log()).sum()
-        labels = float(averages.counts.sum())
+        labels = int(averages.counts.count_nonzero())  # whatever the unit of their weights
+        nats = -labels * averages.mean(averages.held_out.clamp(min=1e-6).log()).mean()
         trouble = (
             "The classes are separable: every row that was held out was predicted almost for "
             "certain. So the prior, not the data, sets how near 0 and 1 the probabilities come, "
@@ -190,6 +190,8 @@ class MeanAndNoise(Score):
         Whether the noise is. Student's residuals are not pooled, as that would hide its tails.
     is_raw
         Whether the network's outputs are in the targets' own units.
+    emphasis
+        A factor on each target's weight.
     """
 
     weights = 1e4, 0.3
@@ -197,6 +199,7 @@ class MeanAndNoise(Score):
     residuals: Tensor
     is_normal: bool
     is_raw: bool
+    emphasis: Tensor
 
     @classmethod
     def of(cls, observation: Observation, counts: Tensor, is_raw: bool) -> "MeanAndNoise":
@@ -207,7 +210,7 @@ class MeanAndNoise(Score):
         variance = torch.where(variance > 0, variance, 1.0)
         residuals = (variance.sqrt() / 2).expand_as(padded(counts)).contiguous()
         is_normal = not isinstance(observation.distribution, StudentT)
-        return cls(counts, variance, residuals, is_normal, is_raw)
+        return cls(counts, variance, residuals, is_normal, is_raw, torch.ones_like(variance))
 
     def by_row(self, observation: Observation, row: Tensor, weight: Tensor) -> Tensor:
         """Return the location's score times the weight, plus the noise's."""
@@ -218,8 +221,8 @@ class MeanAndNoise(Score):
             square = (df + 1) * scale**2 * (square / (df * scale**2)).log1p()
         centred = copy.copy(noise)
         centred.loc = torch.zeros_like(noise.loc)
-        terms = centred.log_prob(self.residuals[row]) - weight * square / (2 * self.variance)
-        return observation.summed(terms)
+        misfit = self.emphasis * square / (2 * self.variance)
+        return observation.summed(centred.log_prob(self.residuals[row]) - weight * misfit)
 
     def findings(self, averages: Averages) -> list[Finding]:
         """See whether targets are so small that the optimiser's jitter passes for uncertainty."""
@@ -241,8 +244,7 @@ class MeanAndNoise(Score):
         epistemic = error - averages.mean(residuals * averages.in_sample)
         shown = torch.maximum(covered * epistemic, averages.mean(averages.spread))
         if self.is_normal:  # or a head for the noise would fit the chance in a few residuals
-            pooled = scarcity(len(residuals)) * _POOLED_ROWS / (_POOLED_ROWS + len(residuals))
-            residuals = residuals.square().lerp(error, pooled).sqrt()
+            residuals = residuals.square().lerp(error, pooled_share(len(residuals))).sqrt()
         residuals = residuals * (1 - shown / error).clamp(_LEAST_NOISE, 1).sqrt()
         return replace(self, residuals=padded(residuals).to(self.residuals))
 
@@ -272,6 +274,11 @@ class MeanAndNoise(Score):
 def scarcity(rows: int) -> float:
     """Return a factor on the safeguards against chance, which many rows need less."""
     return min(1, 300 / rows) ** 2
+
+
+def pooled_share(rows: int) -> float:
+    """Return the share of each row's squared residual that is taken from all the rows."""
+    return scarcity(rows) * _POOLED_ROWS / (_POOLED_ROWS + rows)
 
 
 def padded(by_row: Tensor) -> Tensor:

@@ -69,14 +69,14 @@ def check_members(seen: TrainingRows) -> list[Finding]:
     finding = Finding.at_least("disagreement between draws", found, 0.02, trouble)
     if finding.problem and len(seen.numbers) < min(_MANY_DRAWS, seen.result.draws.count):
         # At a low rate of dropout, most draws are the same and a few carry the spread.
-        more = TrainingRows(seen.model, seen.result, seen.rows, seen.total, _MANY_DRAWS)
+        more = TrainingRows(seen.model, seen.result, seen.rows, seen.total, seen.share, _MANY_DRAWS)
         return check_members(more)
     return [finding]
 
 
 def check_signal(seen: TrainingRows) -> list[Finding]:
     """See whether a network explains much less than a simple model does of rows left out."""
-    if not seen.has_rival:
+    if not seen.has_equal_rival:
         return []
     constant = np.square(seen.y - seen.y.mean(0))
     units = 1 if seen.family.class_axes else constant.mean(0).clip(1e-30)
@@ -100,8 +100,11 @@ def check_signal(seen: TrainingRows) -> list[Finding]:
     return [Finding.at_least("share of the variance explained", explained, least, trouble)]
 
 
-def check_noise(seen: TrainingRows) -> list[Finding]:
-    """See whether a network that can pass through its rows claims far too small an error."""
+def check_noise(seen: TrainingRows, is_held_out: bool, is_repeated: bool) -> list[Finding]:
+    """See whether a network that can pass through its rows claims far too small an error.
+
+    A claim that ``is_held_out`` was set on rows that the network had not seen, and is doubted less.
+    """
     if not (seen.may_memorise and (moments := _locations_and_noise(seen))):
         return []
     loc, variance = moments
@@ -109,7 +112,7 @@ def check_noise(seen: TrainingRows) -> list[Finding]:
     noise = variance.mean(0)
     spread = np.minimum(loc.var(0), noise * (seen.result.draws.count / 4) ** 2)
     claimed = np.sqrt(np.median(noise + spread, 0))
-    limit = 2 * math.sqrt(max(1, seen.total / len(seen.rows.y)))
+    limit = (2 if is_held_out else 1.5) / math.sqrt(seen.share)
     # The median keeps a few wild rows from counting as everyone's noise.
     errors = seen.y - np.median(seen.y, 0)
     if (1.48 * np.median(np.abs(errors), 0) > limit * claimed).any():
@@ -118,10 +121,15 @@ def check_noise(seen: TrainingRows) -> list[Finding]:
     cause, cure = "The learned noise has collapsed", "Pass validation rows, state the noise"
     if isinstance(seen.family, LocationScale) and not seen.learns_noise:
         cause, cure = "The stated noise seems too small", "Raise it, leave it to be learned"
+    cure += ", or use method='mclmc'"
+    if is_repeated:
+        cure = (
+            "Copies of a row, and weights above 1, count as exact repeats of a measurement. Drop "
+            "the copies, and divide any weights by their mean"
+        )
     trouble = (
         f"{cause}: the fit claims errors {ratio:.1f} times smaller than a simple model makes on "
-        f"rows that it has not seen, so its intervals are likely far too narrow. {cure}, or use "
-        "method='mclmc'."
+        f"rows that it has not seen, so its intervals are likely far too narrow. {cure}."
     )
     return [Finding.at_most("a simple model's error over the claimed", ratio, limit, trouble)]
 
@@ -154,7 +162,7 @@ def check_residuals(seen: TrainingRows) -> list[Finding]:
 
 def check_confidence(seen: TrainingRows) -> list[Finding]:
     """See whether a classifier is sure of rows on which a simple model often errs."""
-    is_small = seen.total <= 4 * len(seen.rows.y)  # or the rival would see too few rows
+    is_small = seen.share >= 0.25  # or the rival would see too few rows
     if not (is_small and isinstance(seen.family, ClassFamily) and seen.may_memorise):
         return []
     probs, y, left_out = seen.mean, seen.y, seen.y - seen.rival_errors
@@ -194,7 +202,7 @@ def check_width(seen: TrainingRows) -> list[Finding]:
 
 def check_score(seen: TrainingRows) -> list[Finding]:
     """See whether the fit foretells its own rows worse than a simple model does unseen ones."""
-    if not (seen.has_rival and seen.learns_noise):
+    if not (seen.has_equal_rival and seen.learns_noise):
         return []
     if not (variance := seen.rival_variance(_EXACT)).all():
         return []
@@ -216,7 +224,7 @@ def check_score(seen: TrainingRows) -> list[Finding]:
 
 def check_tails(seen: TrainingRows) -> list[Finding]:
     """See whether a normal noise has to stand for errors that a few rows all but make up."""
-    if not (seen.has_rival and seen.learns_noise and isinstance(seen.family, Normal)):
+    if not (seen.has_equal_rival and seen.learns_noise and isinstance(seen.family, Normal)):
         return []
     is_noisy = seen.rival_errors.std(0) > _SLIGHT * seen.y.std(0)
     # In the fit's own units, since a head for the noise may know which rows those are.

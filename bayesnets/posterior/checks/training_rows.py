@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bayesnets.model.bound import BoundModel
-from bayesnets.model.inputs import Batch, Inputs
+from bayesnets.model.inputs import Batch, Inputs, apply, parts, row_size
 from bayesnets.model.sites import Role, Site
 from bayesnets.model.symmetry import is_network
 from bayesnets.posterior.checks.yardstick import left_out_errors
@@ -22,12 +22,12 @@ _DRAWS, _ENOUGH_ROWS, _MOST_COLUMNS = 16, 30, 200
 
 def is_table(x: Inputs) -> bool:
     """Tell whether inputs are a few numbers in each row, on which a kernel is a fair rival."""
-    return (
-        isinstance(x, Tensor)
-        and x.is_floating_point()
-        and x.ndim <= 2
-        and x[0].numel() <= _MOST_COLUMNS
-    )
+    return all(part.is_floating_point() for part in parts(x)) and 0 < row_size(x) <= _MOST_COLUMNS
+
+
+def columns_of(x: Inputs) -> Tensor:
+    """Return such inputs side by side in double precision, ``(rows, columns)``."""
+    return torch.cat([part.reshape(len(part), -1).cpu().double() for part in parts(x)], 1)
 
 
 def flat(values: np.ndarray) -> np.ndarray:
@@ -36,12 +36,22 @@ def flat(values: np.ndarray) -> np.ndarray:
 
 
 class TrainingRows:
-    """Predictions for ``rows``, which are drawn from ``total``. Each is made when first read."""
+    """Predictions for ``rows``, each made when it is first read.
+
+    They are about a ``share`` of the distinct training rows, whose weights add up to ``total``.
+    """
 
     def __init__(
-        self, model: BoundModel, result: FitResult, rows: Batch, total: float, draws: int = _DRAWS
+        self,
+        model: BoundModel,
+        result: FitResult,
+        rows: Batch,
+        total: float,
+        share: float,
+        draws: int = _DRAWS,
     ) -> None:
         self.model, self.result, self.rows, self.total = model, result, rows, total
+        self.share = share
         self._predictor, count = Predictor(model, result), result.draws.count
         taken = min(draws, count)
         self.numbers = [n * count // taken for n in range(taken)] if result.stats else range(taken)
@@ -64,14 +74,13 @@ class TrainingRows:
     @cached_property
     def between(self) -> dict[str, np.ndarray]:
         """The parameters for new rows: each is a row, moved halfway to its nearest neighbour."""
-        x = self.rows.x
-        assert isinstance(x, Tensor)
         if not self.model.shortcuts.chunks or not self.model.is_direct:
             return self.parameters  # a hand-written model may take only such values as it saw
-        columns = x.reshape(len(x), -1)
+        columns = columns_of(self.rows.x)
         standard = (columns / columns.std(0).nan_to_num().clamp(min=1e-12)).float()
         nearest = torch.cdist(standard, standard).fill_diagonal_(math.inf).argmin(1)
-        return _in_float64(self._predictor(self.numbers, (x + x[nearest]) / 2)[1])
+        halfway = apply(lambda part: (part + part[nearest]) / 2, self.rows.x)
+        return _in_float64(self._predictor(self.numbers, halfway)[1])
 
     @cached_property
     def mean(self) -> np.ndarray:
@@ -102,29 +111,35 @@ class TrainingRows:
     @property
     def may_memorise(self) -> bool:
         """Whether there is a rival, and a network large enough to pass through every row."""
-        return sum(site.start.numel() for site in self._sites) >= self.total and self.has_rival
+        size = sum(site.start.numel() for site in self._sites)
+        return size * self.share >= len(self.rows.y) and self.has_rival
 
     @cached_property
     def has_rival(self) -> bool:
         """Whether the simple model can be compared with this fit."""
-        x, y, weight, _ = self.rows
+        x, y, *_ = self.rows
         if not (is_network(self.model) and is_table(x) and len(y) >= _ENOUGH_ROWS):
             return False
+        if self.model.structure.convolves and any(part.ndim > 2 for part in parts(x)):
+            return False  # a kernel does not know which pixels are neighbours
         target_format = self.model.target_format
         is_padded = target_format and bool((y == (target_format.ignore_index or -1)).any())
         is_padded = is_padded and bool(self.family.class_axes)
-        if is_padded or not (self.is_plain and weight.min() == weight.max()):
+        if is_padded or not self.is_plain:
             return False
         return self.mean.shape == self.y.shape and bool(np.isfinite(self.y).all())
+
+    @property
+    def has_equal_rival(self) -> bool:
+        """Whether it also has the same aim. Uneven weights may excuse a fit from some rows."""
+        return self.has_rival and bool(self.rows.weight.max() <= 2 * self.rows.weight.min())
 
     @cached_property
     def rival_errors(self) -> np.ndarray:
         """The simple model's, with each row left out in turn: ``(rows, entries)``."""
-        x = self.rows.x
-        assert isinstance(x, Tensor)
         units = 1 if self.family.class_axes else self.y.std(0).clip(1e-30)
         y = torch.from_numpy(self.y / units)
-        return left_out_errors(x.reshape(len(x), -1).cpu().double(), y).numpy() * units
+        return left_out_errors(columns_of(self.rows.x), y).numpy() * units
 
     def rival_variance(self, floor: float) -> np.ndarray:
         """Return their mean square, with a floor: exact targets would shame any fit."""

@@ -1,0 +1,105 @@
+"""Rows that repeat: as copies, as weights, or as several measurements at one place."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn.metrics import adjusted_rand_score
+
+import bayesnets as bn
+from bayesnets.infer.copies import places_of, repetition_of
+from bayesnets.model.inputs import Batch
+from tests.problems import fit, seeded
+
+
+def signal(x):
+    return np.sin(1.5 * x[:, 0]) + 0.5 * x[:, 1] * x[:, 2] + 0.5 * x[:, 3]
+
+
+def table(rows, seed=0, replicates=1):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 5)).repeat(replicates, 0)
+    return x, signal(x) + 0.4 * rng.normal(size=len(x))
+
+
+def model(prior=None):
+    return bn.BNN(seeded(bn.nn.MLP, 5, (50,), 1, activation="relu"), bn.nn.Gaussian(), prior)
+
+
+def batch(x, y):
+    return Batch.of(torch.tensor(x), torch.tensor(y), torch.float64)
+
+
+def repeated(kind):
+    (x, y), rng = table(150), np.random.default_rng(0)
+    if kind == "weights":
+        return {"x": x, "y": y, "sample_weight": rng.integers(1, 4, size=150)}
+    taken = rng.integers(150, size=150)
+    return {"x": x[taken], "y": y[taken]}
+
+
+@given(st.integers(0, 10_000), st.integers(2, 6))
+def test_replicates_share_a_place_and_repeat_nothing(seed, replicates):
+    rows = batch(*table(25, seed, replicates))
+    assert adjusted_rand_score(np.arange(25).repeat(replicates), places_of(rows)) == 1
+    assert repetition_of(rows) == 1
+
+
+@pytest.mark.parametrize("x", [np.arange(4.0)[:, None], np.eye(30)])
+def test_rows_at_one_level_of_a_factor_have_places_of_their_own(x):
+    x = x.repeat(8, 0)
+    rows = batch(x, np.random.default_rng(0).normal(size=len(x)))
+    assert len(places_of(rows).unique()) == len(x)
+
+
+def test_copies_and_weights_repeat_alike():
+    x, y = table(40)
+    weighted = batch(x, y)._replace(weight=torch.arange(40.0) % 4)
+    taken = np.arange(40).repeat(np.arange(40) % 4)
+    assert repetition_of(weighted) == repetition_of(batch(x[taken], y[taken])) == 2
+
+
+@pytest.mark.parametrize("kind", ["copies", "weights"])
+def test_the_default_keeps_its_noise_on_rows_that_repeat(kind):
+    x, y = table(1000, seed=1)
+    pred = fit(model(), **repeated(kind)).predict(x)
+    assert pred.log_prob(y).mean() > stats.norm.logpdf(y, signal(x), 0.4).mean() - 0.5
+    lower, upper = pred.interval(0.9)
+    assert np.mean((lower < y) & (y < upper)) > 0.83
+
+
+@pytest.mark.parametrize("kind", ["copies", "weights"])
+def test_a_sampler_that_loses_its_noise_on_them_says_so(kind):
+    with pytest.warns(bn.errors.ConvergenceWarning, match="Drop the copies"):
+        bn.fit(model(), **repeated(kind), method="mclmc", seed=0, progress=False)
+
+
+def test_an_estimator_says_so_too():
+    x, y, *_ = repeated("copies").values()
+    with pytest.warns(bn.errors.ConvergenceWarning, match="Drop the copies"):
+        bn.BayesianRegressor(random_state=0, progress=False).fit(x, y)
+
+
+@pytest.mark.parametrize("name", ["ensemble", "svi"])
+def test_replicates_do_not_vouch_for_new_places(name):
+    x, y = table(1000, seed=1)
+    pred = fit(model(), *table(30, seed=12, replicates=5), method=name).predict(x)
+    assert pred.log_prob(y).mean() > stats.norm.logpdf(y, y.mean(), y.std()).mean() - 0.2
+    lower, upper = pred.interval(0.9)
+    assert np.mean((lower < y) & (y < upper)) > 0.75
+
+
+def test_uneven_weights_do_not_hide_a_collapse():
+    weight, stated = np.random.default_rng(0).uniform(0.3, 1.7, 150), model(bn.nn.NormalPrior())
+    with pytest.warns(bn.errors.ConvergenceWarning, match="noise has collapsed"):
+        bn.fit(stated, *table(150), sample_weight=weight, method="ensemble", seed=0)
+
+
+def test_weights_that_add_up_to_one_are_named_and_not_taken_for_separable_classes():
+    x, y = table(200)
+    classifier = bn.BNN(seeded(bn.nn.MLP, 5, (16,), 1), bn.nn.Bernoulli())
+    with pytest.warns(UserWarning, match="200 rows count as 1") as heard:
+        bn.fit(classifier, x, y > 0, sample_weight=np.full(200, 1 / 200), seed=0, progress=False)
+    assert not any("separable" in str(each.message) for each in heard)
