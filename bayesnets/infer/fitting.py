@@ -26,6 +26,7 @@ from bayesnets.infer.problem import Problem
 from bayesnets.infer.rescaling import Rescaling, rescaling_of
 from bayesnets.infer.start import Start
 from bayesnets.infer.stopping import Validation, held_out_pair
+from bayesnets.infer.tuning.loader import with_rows_gathered
 from bayesnets.infer.tuning.prior import with_settled_prior
 from bayesnets.infer.verdict import examined, warn_of_problems
 from bayesnets.model.bound import BoundModel
@@ -198,6 +199,7 @@ def fit(
         narrow = last.narrowed if last else None
         problem = Problem(centred, bound, data, runner, root, start, held_out, tune, narrow)
         with journal.guarding(partial(identity_of, problem, method, engine), bound.device):
+            problem, method = with_rows_gathered(problem, method)
             problem = with_settled_prior(problem, method, bind)
             bound, result = problem.model, _solve(problem, method)
             # The shortcuts were tried at points that were chosen blindly. These are what matter.

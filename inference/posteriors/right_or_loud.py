@@ -176,6 +176,7 @@ TABLES = {
     "classes by second lot": partial(from_r, small_tables.CLASSES_BY_SECOND_LOT),
     "regressions for choosing": partial(regressions, small_tables.REGRESSIONS_FOR_CHOOSING),
     "regressions by lot": partial(regressions, small_tables.REGRESSIONS_BY_LOT),
+    "regressions by second lot": partial(regressions, small_tables.REGRESSIONS_BY_SECOND_LOT),
 }
 # Each takes the command line's options, and yields cases.
 GROUPS = {"reference posteriors": reference_posteriors, "funnels": funnels}

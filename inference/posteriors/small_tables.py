@@ -122,6 +122,19 @@ HistData Snow.deaths y; COUNT rwm5yr hhninc; nlme bdf avg.IQ.ver.cen; gt country
 AER USMacroSWM cpi; openintro satgpa fy_gpa; plm RiceFarms wage; plm Produc pcap;
 stevedata sugar_price value; stevedata mvprod value; carData MplsStops lat;
 medicaldata covid_testing age; ISLR Default income; plm Snmesp y; AER Guns income"""
+REGRESSIONS_BY_SECOND_LOT = """
+survival nwtco edrel; openintro bdims wgt; DAAG nsw74demo re75; openintro email num_char;
+stevedata fakeAPI colgrad; asaur ashkenazi famID; tidyr who new_ep_f2534; Ecdat MunExp id;
+Ecdat HHSCyberSecurityBreaches Individuals.Affected; plm Cigar pop16; HistData Snow.streets x;
+causaldata black_politicians blackpercent; wooldridge fringe annearn;
+Ecdat Tuna Tuna.hid; plm LaborSupply lnhr; nlme Phenobarb time; wooldridge hprice2 lowstat;
+openintro census total_family_income; Ecdat Mode time.rail; ISLR Carseats Price;
+mlmRev guImmun mom; mosaicData Weather high_hg; openintro evals cls_perc_eval;
+openintro mlb salary; openintro births14 weight; boot brambles y; ordinal soup RESP;
+stevedata fakeHappiness z_happy; openintro loans_full_schema paid_interest;
+causaldata adult_services id; wooldridge meap93 ltotcomp; multgee arthritis id;
+wooldridge minwage emp234; modeldata Chicago Clark_Lake; modeldata hpc_data input_fields;
+mediation school SCH_ID; dplyr storms long; wooldridge cps78_85 lwage; plm Crime lpolpc"""
 
 
 class Table(NamedTuple):

@@ -17,7 +17,7 @@ from bayesnets.infer.tuning.scores import (
 )
 from bayesnets.infer.tuning.shaped import AddedNoise, RelativeNoise
 from bayesnets.model.density import Density
-from bayesnets.model.inputs import parts, row_size
+from bayesnets.model.inputs import Inputs, parts, row_size
 from bayesnets.nn import likelihoods
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.mixtures import GammaMixture, GaussianMixture
@@ -86,24 +86,33 @@ def _likelihood(function: Callable) -> object:
 
 def is_open(function: Callable, density: Density, data: Data, start: Start) -> bool:
     """Tell whether a method left at its defaults would tune the model."""
+    return isinstance(data, Table) and may_be_tuned(
+        function, density, data.rows.x, len(data), start
+    )
+
+
+def may_be_tuned(function: Callable, density: Density, x: Inputs, rows: int, start: Start) -> bool:
+    """Tell that for a table of so many rows, of which ``x`` holds some."""
     if type(likelihood := _likelihood(function)) not in (*_CONTINUOUS, *_DISCRETE, *_SHAPED):
         return False
     if getattr(likelihood, "zeros", False):  # labels and amounts would each want their own weight
         return False
     if not isinstance(function, BNN) or start.is_trained or start.resumes_0_1:
         return False
-    if not isinstance(data, Table) or len(data) < _FEWEST_ROWS:
-        return False
-    model, x = density.model, parts(data.rows.x)
+    model = density.model
     is_unstated = {name in function.unstated for name, prior in function.priors.items() if prior}
     matrices = density.names(lambda site: site.is_weight and len(site.shape) > 1)
     fixed = *density.held.values(), *model.constants.values()
     weights = density.size + sum(tensor.numel() for tensor in fixed)
-    is_narrow = row_size(data.rows.x) <= _MOST_COLUMNS
-    has_columns = is_narrow and any(part.is_floating_point() for part in x)
-    is_table = (has_columns or all(part.ndim <= 2 for part in x)) and not model.structure.convolves
+    is_narrow = row_size(x) <= _MOST_COLUMNS
+    has_columns = is_narrow and any(part.is_floating_point() for part in parts(x))
+    is_table = (
+        has_columns or all(part.ndim <= 2 for part in parts(x))
+    ) and not model.structure.convolves
     most_rows, most_weights = _MOST_OF_COLUMNS if has_columns else _MOST_OF_OTHERS
     trained = sum(site.start.numel() for site in density.sites.values() if site.is_weight)
-    is_small = weights <= most_weights and len(data) <= min(most_rows, _ROWS_PER_WEIGHT * trained)
+    is_small = weights <= most_weights and _FEWEST_ROWS <= rows <= min(
+        most_rows, _ROWS_PER_WEIGHT * trained
+    )
     is_network = len(matrices) > 1 and model.shortcuts.minibatches
     return is_unstated == {True} and is_network and is_table and is_small

@@ -30,7 +30,8 @@ class _Shaped(MeanAndNoise):
         """Return the score with these residuals, blurred as much as a normal's are pooled."""
         draws = Seed(0).normal(_BLURS, *residuals.shape, like=residuals)
         blur = pooled_share(len(score.counts)) ** 0.5 * score.level * draws
-        return cls(**vars(score) | {"residuals": residuals, "is_normal": False, "blur": blur})
+        counts, variance, emphasis = score.counts, score.variance, score.emphasis
+        return cls(counts, variance, residuals, False, score.is_raw, emphasis, blur)
 
     def learned_from(self, averages: Averages, covered: float) -> MeanAndNoise:
         score = super().learned_from(averages, covered)

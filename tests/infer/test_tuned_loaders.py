@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+import bayesnets as bn
+from tests.problems import fit, seeded
+
+
+def rows_of(x, y):
+    return TensorDataset(torch.tensor(x).float(), torch.tensor(y).float())
+
+
+def model(columns, likelihood):
+    return bn.BNN(seeded(bn.nn.MLP, columns, (50,), 1, activation="relu"), likelihood)
+
+
+def regression():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1150, 5))
+    signal = np.tanh(x[:, 0] + x[:, 1]) + 0.3 * x[:, 2]
+    return x, signal + 0.4 * rng.normal(size=1150), signal
+
+
+@pytest.mark.parametrize("name", ["ensemble", "svi", "auto"])
+def test_a_shuffled_loader_of_few_rows_keeps_its_noise(name):
+    x, y, signal = regression()
+    loader = DataLoader(rows_of(x[:150], y[:150]), batch_size=32, shuffle=True)
+    posterior = fit(model(5, bn.nn.Gaussian()), loader, method=name)
+    score = posterior.predict(x[150:]).log_prob(y[150:]).mean()
+    assert score > stats.norm.logpdf(y, signal, 0.4).mean() - 0.25
+    assert "data_weight" in posterior.info
+
+
+def test_a_loader_of_few_labels_is_as_good_as_logistic_regression():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3200, 8))
+    y = rng.random(3200) < stats.logistic.cdf(x[:, 0] + 0.7 * x[:, 1] - 1.5)
+    loader = DataLoader(rows_of(x[:200], y[:200]), batch_size=32, shuffle=True)
+    pred = fit(model(8, bn.nn.Bernoulli()), loader).predict(x[200:])
+    peer = LogisticRegression(C=0.3).fit(x[:200], y[:200])
+    assert -pred.log_prob(y[200:]).mean() < 1.05 * log_loss(y[200:], peer.predict_proba(x[200:]))
+
+
+def test_a_loader_that_augments_is_read_in_every_epoch():
+    x, y, _ = regression()
+    served = []
+
+    def jittered(rows):
+        inputs, targets = default_collate(rows)
+        served.append(len(targets))
+        return inputs + 0.3 * torch.randn_like(inputs), targets
+
+    loader = DataLoader(rows_of(x[:100], y[:100]), batch_size=50, collate_fn=jittered)
+    posterior = fit(model(5, bn.nn.Gaussian()), loader, method=bn.infer.Laplace(steps=600))
+    assert "data_weight" not in posterior.info
+    assert len(served) > 600
