@@ -412,3 +412,14 @@ def test_a_classifier_keeps_a_prior_that_was_asked_for(chosen, prior, tune):
     posterior = fit(model, *rare_events(3, 100, 3)[:2], method=chosen, tune=tune)
     assert not posterior.binding.result.prior_centres
     assert "prior_spread" not in posterior.info
+
+
+def test_a_guide_that_narrows_in_the_final_run_leaves_more_to_the_noise():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1150, 5))
+    y = np.tanh(x[:, 0] + x[:, 1]) + 0.3 * x[:, 2] + 0.4 * rng.normal(size=1150)
+    model = bn.BNN(seeded(bn.nn.MLP, 5, (50,), 1, activation="relu"), bn.nn.Gaussian())
+    posterior = fit(model, x[:150], y[:150], method="svi")
+    pred = posterior.predict(x[150:])
+    assert posterior.info["final_data_weight"] > 2 * posterior.info["data_weight"]
+    assert np.mean(pred.std**2) == pytest.approx(np.mean((pred.mean - y[150:]) ** 2), rel=0.25)

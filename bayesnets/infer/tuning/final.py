@@ -34,6 +34,7 @@ class Tuning:
     """How a method is to train. With no ``score``, that is as the model says.
 
     ``noise_share`` is the part of the folds' squared error that the noise accounts for, if known.
+    The final run raises the ``weight`` again by the factor ``rebound``.
     """
 
     problem: Problem
@@ -42,6 +43,7 @@ class Tuning:
     score: Score | None = None
     weight: float = 1.0
     noise_share: float = 0.0
+    rebound: float = 1.0
 
     @classmethod
     def of(
@@ -52,6 +54,7 @@ class Tuning:
         begin: Callable[[Tensor], Tensor] = torch.clone,
         lag: float = 0.0,
         covered: float = 0.3,
+        narrows: bool = False,
     ) -> "Tuning":
         """Rehearse, if this is a small table and the user left the prior open.
 
@@ -64,6 +67,8 @@ class Tuning:
         covered
             The share of the held-out rows' epistemic error that the method's draws will show.
             It is taken as none if some layers have no prior, as those overfit the most.
+        narrows
+            Whether the draws' variance falls as the weight rebounds, as a guide's does.
         """
         if not is_tunable(problem, training.steps, training.batch_size):
             return cls(problem, objective, training)
@@ -80,13 +85,17 @@ class Tuning:
         if not objective.noise or INPUT_SPREAD in problem.settled:
             averages = averages._replace(spread=torch.zeros_like(averages.spread))
         has_points = problem.density.names(lambda site: len(site.shape) > 1 and not site.is_latent)
-        score = score.learned_from(averages, 0 if has_points else covered)
-        return cls(problem, objective, training, score, weight, score.noise_share(averages))
+        covered = 0 if has_points else covered
+        rebound = score.learned_from(averages, covered).rebound(weight)
+        averages = averages._replace(spread=averages.spread / rebound) if narrows else averages
+        score = score.learned_from(averages, covered)
+        share = score.noise_share(averages)
+        return cls(problem, objective, training, score, weight, share, rebound)
 
     @property
     def final_weight(self) -> float:
         """The weight at which ``minimise`` ends."""
-        return self.weight * self.score.rebound(self.weight) if self.score else self.weight
+        return self.weight * self.rebound
 
     def minimise(self, starts: Sequence[Tensor], shares: Tensor | None = None) -> Trained:
         """Train from each start. A tuned member counts each row by its ``shares``, if given."""
@@ -98,10 +107,10 @@ class Tuning:
         # It begins nearly as high as the rehearsal did, or it may miss a detail that the folds
         # found, and still claim their small noise.
         fall = min(max(30, self.score.weights[0] / self.weight), 300)
-        if (rebound := self.final_weight / self.weight) > 1:
+        if self.rebound > 1:
             problem.settled["final_data_weight"] = self.final_weight
         path = Path.of(
-            problem, end=self.weight, fall=fall, first=0, last=0.5, rebound=rebound, decay=1
+            problem, end=self.weight, fall=fall, first=0, last=0.5, rebound=self.rebound, decay=1
         )
         shares = torch.ones(len(starts), len(problem.data)) if shares is None else shares
         if type(self.score) is MeanAndNoise and problem.start.is_fresh:
