@@ -5,6 +5,7 @@ the inputs, vouch for rows elsewhere. But where every column has few values, equ
 observations, and new rows will equal them too.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,20 @@ def places_of(rows: Batch) -> Tensor:
     if places.max() >= originals.max():
         return originals
     is_measured = any(len(column.unique()) >= _MANY_VALUES for column in inputs.T)
-    return places if is_measured else originals
+    are_levels = places.max() < 2 * inputs.shape[1]  # as when each has an indicator of its own
+    return places if is_measured and not are_levels else originals
+
+
+def excess_over_replicates(rows: Batch, residuals: Tensor) -> float | None:
+    """Return the residuals' size over their scatter at one place, if enough places have several."""
+    _, kept = np.unique(originals_of(rows).numpy(), return_index=True)
+    places, residuals = places_of(rows)[kept], residuals.reshape(len(residuals), -1)[kept]
+    sizes = places.bincount()
+    if (freedom := len(places) - len(sizes)) < len(sizes):
+        return None
+    sums = residuals.new_zeros(len(sizes), residuals.shape[1]).index_add(0, places, residuals)
+    scatter = (residuals - (sums / sizes[:, None])[places]).square().sum() / freedom
+    return float((residuals.square().sum() / len(places) / scatter).sqrt())
 
 
 def repetition_of(rows: Batch) -> float:

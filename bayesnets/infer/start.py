@@ -11,7 +11,7 @@ from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
 from bayesnets.model.modules import root_name
 from bayesnets.model.sites import Layout, is_unconstrained, support_of
-from bayesnets.posterior.draws import FitResult
+from bayesnets.posterior.draws import CENTRES, FitResult
 from bayesnets.runtime.seeds import Seed
 
 
@@ -48,10 +48,11 @@ class Start:
 
     @property
     def constants(self) -> dict[str, Tensor] | None:
-        """What the earlier weights were fitted on top of, but for a prior function's scale."""
+        """What the earlier weights were fitted on top of, but for scales that each fit sets."""
         if not (earlier := self.previous):
             return None
-        stated = (root_name("scale"), root_name("prior_scale")) if earlier.extension else ()
+        stated = [root_name("scale"), root_name("prior_scale")] if earlier.extension else []
+        stated += [n for n in earlier.constants if f".{CENTRES}." in n and n.endswith(":spread")]
         return {name: value for name, value in earlier.constants.items() if name not in stated}
 
     def recall(self, name: str, fresh: Tensor) -> Tensor:

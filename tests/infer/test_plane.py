@@ -68,3 +68,22 @@ def test_a_flattened_fit_is_saved_whole_and_goes_on_under_another_method(tmp_pat
         later = fit(network, x[:200], y[:200], method=method(name, steps=steps), init=loaded)
         score = later.predict(x[200:]).log_prob(y[200:]).mean()
         assert score > least_squares_score(x, y, 200) - 0.2
+
+
+def test_a_warm_start_takes_the_spread_that_it_reports():
+    x, y = plane(100, 8, 0.1)
+    network = model(8)
+    later = fit(network, x, y, method="svi", init=fit(network, x, y, method="laplace"))
+    spread = later.binding.result.prior_centres["hidden.0.weight.spread"]
+    assert float(spread) == pytest.approx(later.info["input_spread"])
+
+
+def test_a_warm_start_from_a_plane_learns_the_bend_that_new_rows_show():
+    x, y = plane(1300, 6, 0.1)
+    network, bent = model(6), plane(1300, 6, 0.3)[1] + np.sin(3 * x[:, 0])
+    first = fit(network, x[:80], y[:80], method="svi")
+    warm, cold = (
+        fit(network, x[:300], bent[:300], method="svi", init=init).predict(x[300:])
+        for init in (first, None)
+    )
+    assert warm.log_prob(bent[300:]).mean() > cold.log_prob(bent[300:]).mean() - 0.1

@@ -103,3 +103,23 @@ def test_weights_that_add_up_to_one_are_named_and_not_taken_for_separable_classe
     with pytest.warns(UserWarning, match="200 rows count as 1") as heard:
         bn.fit(classifier, x, y > 0, sample_weight=np.full(200, 1 / 200), seed=0, progress=False)
     assert not any("separable" in str(each.message) for each in heard)
+
+
+def sites(rows_at_each=10, count=24):
+    rng = np.random.default_rng(0)
+    site, effects = np.arange(count).repeat(rows_at_each), rng.normal(size=count)
+    return site, rng.normal(size=count), effects, effects[site] + 0.2 * rng.normal(size=len(site))
+
+
+def test_sites_with_indicators_keep_their_effects_beside_a_measured_column():
+    site, size, effects, y = sites()
+    x = np.column_stack([np.eye(24), size])
+    network = bn.BNN(seeded(bn.nn.MLP, 25, (32,), 1), bn.nn.Gaussian())
+    assert np.std(fit(network, x[site], y, method="ensemble").predict(x).mean - effects) < 0.12
+
+
+def test_sites_without_indicators_are_named_as_ambiguous():
+    site, size, _, y = sites()
+    network = bn.BNN(seeded(bn.nn.MLP, 1, (32,), 1), bn.nn.Gaussian())
+    with pytest.warns(bn.errors.ConvergenceWarning, match="intervals are for new inputs"):
+        bn.fit(network, size[site, None], y, method="ensemble", seed=0, progress=False)

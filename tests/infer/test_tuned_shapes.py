@@ -85,3 +85,26 @@ def test_a_precise_target_is_not_held_back_by_a_noisy_one():
     errors = (held_out(2, bn.nn.Gaussian(), x, y, method="ensemble").mean - y[ROWS:]).std(0)
     assert errors[0] < 0.24  # 0.16 if it is fitted alone, and 0.28 under equal weights
     assert errors[1] < 1.03
+
+
+def test_correlated_targets_may_have_gaps():
+    x, rng = inputs()
+    y = x[:, :2] + rng.multivariate_normal([0, 0], [[0.25, 0.2], [0.2, 0.25]], len(x))
+    whole = held_out(2, bn.nn.MultivariateGaussian(), x, y, method="ensemble")
+    y[:ROWS][rng.random((ROWS, 2)) < 0.15] = np.nan
+    gapped = held_out(2, bn.nn.MultivariateGaussian(), x, y, method="ensemble")
+    assert gapped.log_prob(y[ROWS:]).mean() > whole.log_prob(y[ROWS:]).mean() - 0.2
+
+
+class Pooling(bn.nn.MLP):
+    def forward(self, x):
+        return super().forward(x).sum(1)
+
+
+def test_a_network_that_pools_a_set_may_beat_a_kernel_without_an_alarm():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(650, 12, 2))
+    y = (x[..., 0] * x[..., 1]).sum(1) / 3.5 + 0.1 * rng.normal(size=650)
+    model = bn.BNN(seeded(Pooling, 2, (32,), 1), bn.nn.Gaussian())
+    pred = fit(model, x[:150], y[:150], method="ensemble").predict(x[150:])
+    assert np.std(pred.mean - y[150:]) < 0.15

@@ -22,7 +22,7 @@ from bayesnets.infer.start import Start
 from bayesnets.infer.tuning.head import shift_to
 from bayesnets.infer.tuning.path import Path, rescored, states_at, step_along
 from bayesnets.infer.tuning.plane import INPUT_SPREAD
-from bayesnets.infer.tuning.rehearsal import FOLDS, rehearse
+from bayesnets.infer.tuning.rehearsal import FOLDS, check_replicates, rehearse
 from bayesnets.infer.tuning.scope import first_score, is_tunable
 from bayesnets.infer.tuning.scores import MeanAndNoise, Score
 
@@ -80,7 +80,7 @@ class Tuning:
         pace = Pace.of(problem, objective.density, starts[0], training)
         weight, averages = rehearse(problem, objective, score, pace, starts, lag)
         problem.settled["data_weight"] = weight
-        problem.note(*score.findings(averages))
+        problem.note(*score.findings(averages), *check_replicates(problem, score, averages))
         # Without a noise of the method's own, or where that is slight, this is Adam's jitter.
         if not objective.noise or INPUT_SPREAD in problem.settled:
             averages = averages._replace(spread=torch.zeros_like(averages.spread))

@@ -9,6 +9,7 @@ import torch
 from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.optimiser import Objective, Training
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.start import Start
 from bayesnets.infer.tuning.anchor import anchor_of
 from bayesnets.infer.tuning.final import Tuning
 from bayesnets.infer.tuning.plane import INPUT_SPREAD, flattening_spreads
@@ -37,21 +38,24 @@ def with_settled_prior(problem: Problem, method: Method, bind: Bind) -> Problem:
     is_open = (method.samples or tunes(method)) and is_tunable(problem, steps, batch_size)
     if not (is_open and isinstance(model, BNN)):
         return problem
-    if is_regression(model) and method.name in _FLATTENED:
-        return _flattened(problem, _FLATTENED[method.name], bind)
+    if is_regression(model):
+        return problem if method.samples else _flattened(model, problem, method, bind)
     has_classes = is_tunable_classifier(model, problem.density, problem.data, problem.start)
     if has_classes and len(problem.data) >= _FEWEST_ROWS:
         return _anchored(model, problem, method, bind)
     return problem
 
 
-def _flattened(problem: Problem, factor: float, bind: Bind) -> Problem:
-    if not (spreads := flattening_spreads(problem)):
-        return problem
+def _flattened(model: BNN, problem: Problem, method: Method, bind: Bind) -> Problem:
+    factor, previous = _FLATTENED.get(method.name), problem.start.previous
+    is_fine_tuned = any(centre.any() for centre in centres_of(model).values())
+    if not factor or is_fine_tuned or not (spreads := flattening_spreads(problem)):
+        was_flat = previous and INPUT_SPREAD in previous.info  # and would miss what the folds find
+        return replace(problem, start=Start()) if was_flat else problem
     problem.settled[INPUT_SPREAD] = factor * min(spreads.values())
     centres = {name: torch.zeros_like(problem.density.sites[name].start) for name in spreads}
     centres |= {name + SPREAD: problem.rows.new_tensor(factor * s) for name, s in spreads.items()}
-    function = centred(problem.function, centres)
+    function = centred(model, centres)
     return replace(problem, function=function, model=bind(function))
 
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from bayesnets.infer.copies import places_of
+from bayesnets.infer.copies import excess_over_replicates, places_of
 from bayesnets.infer.optimiser import AdamState, Objective, Pace
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.path import Path, states_at, step_along
-from bayesnets.infer.tuning.scores import Averages, Score, scarcity
+from bayesnets.infer.tuning.scores import Averages, Score, TemperedDiscrete, scarcity
+from bayesnets.posterior.checks.report import Finding
 from bayesnets.runtime.loop import Callback
 
 FOLDS, _LOOKS = 4, 20
@@ -58,6 +59,21 @@ def rehearse(
     log_weights = (least * path.excess(looks.to(path.end) / _LOOKS)).log().to(errors)
     belief = score.belief(errors, log_weights)
     return float((belief @ log_weights).exp()), averages[belief.argmax()]
+
+
+def check_replicates(problem: Problem, score: Score, averages: Averages) -> list[Finding]:
+    """See whether it matters that the folds answered for new inputs, and not for the old ones."""
+    rows, residuals = problem.data.everything(), averages.held_out * (averages.counts != 0)
+    if isinstance(score, TemperedDiscrete) or not (
+        excess := excess_over_replicates(rows, residuals)
+    ):
+        return []
+    trouble = (
+        f"Many rows share their inputs, and the fit errs {excess:.1f} times as much at new inputs "
+        "as those rows differ. Its intervals are for new inputs, and too wide for the old ones. To "
+        "predict only at those, give each an indicator column; for both, use method='mclmc'."
+    )
+    return [Finding.at_most("error over the replicates' scatter", excess, 2.5, trouble)]
 
 
 def _without_early_stopping(score: Score, averages: list[Averages]) -> Tensor:

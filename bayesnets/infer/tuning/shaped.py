@@ -45,15 +45,16 @@ class AddedNoise(_Shaped):
     def of(cls, observation: Observation, counts: Tensor, is_raw: bool) -> MeanAndNoise:
         """Return the score for a rehearsal."""
         if observation.distribution.event_shape:
-            counts = counts[..., None].expand_as(observation.value)
+            counts = counts[..., None] * observation.value.isfinite()
         score = MeanAndNoise.of(observation, counts, is_raw)
         return cls.around(
             score, score.residuals * Seed(1).normal(*score.residuals.shape, like=counts)
         )
 
     def statistic(self, observation: Observation) -> Tensor:
-        """Return the residual."""
-        return observation.value - observation.distribution.mean
+        """Return the residual, which is zero for a missing target."""
+        value, mean = observation.value, observation.distribution.mean
+        return (value.nan_to_num() - mean) * value.isfinite()
 
     def by_row(self, observation: Observation, row: Tensor, weight: Tensor) -> Tensor:
         """Return the mean's score times the weight, plus the noise's."""
@@ -61,6 +62,7 @@ class AddedNoise(_Shaped):
         misfit = self.emphasis * self.statistic(observation).square() / (2 * self.variance)
         target = noise.mean + self.residuals[row]
         if noise.event_shape:  # it has no head, and a blur would dilute its correlations
+            target = target.masked_fill(observation.value.isnan(), torch.nan)
             return observation.summed(noise.log_prob(target) - weight * misfit.sum(-1))
         terms = noise.log_prob(target + self.blur[:, row]).mean(0)
         return observation.summed(terms - weight * misfit)

@@ -10,6 +10,7 @@ import math
 import numpy as np
 import torch
 
+from bayesnets.model.inputs import parts
 from bayesnets.posterior.checks.report import Finding
 from bayesnets.posterior.checks.training_rows import TrainingRows, flat, is_table
 from bayesnets.posterior.checks.yardstick import gain_from_tails
@@ -107,6 +108,8 @@ def check_noise(seen: TrainingRows, is_held_out: bool, is_repeated: bool) -> lis
     """
     if not (seen.may_memorise and (moments := _locations_and_noise(seen))):
         return []
+    if is_held_out and any(part.ndim > 2 for part in parts(seen.rows.x)):
+        return []  # a network that pools a set or a window may well be far better than a kernel
     loc, variance = moments
     # A few narrow members make a comb, whose teeth new rows will miss.
     noise = variance.mean(0)
