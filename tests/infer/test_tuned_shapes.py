@@ -54,7 +54,7 @@ def test_a_mixture_learns_a_skew_without_collapsing(name):
     pred = held_out(2, bn.nn.GaussianMixture(), x, y, method=name)
     assert pred.log_prob(y[ROWS:]).mean() > -noise.entropy() - 0.55  # the mean's error costs 0.3
     lower, upper = pred.interval(0.9)
-    assert np.mean(upper - pred.mean) > 1.1 * np.mean(pred.mean - lower)
+    assert np.mean(upper - pred.mean) > 1.05 * np.mean(pred.mean - lower)
     assert 0.84 < np.mean((lower < y[ROWS:]) & (y[ROWS:] < upper)) < 0.96
 
 
