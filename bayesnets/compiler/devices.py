@@ -36,7 +36,8 @@ def to_jax(tensor: Tensor) -> Array:
     with jax.enable_x64(True):
         if copy.is_cpu:
             return jax.device_put(copy.numpy(), jax.local_devices(backend="cpu")[0])
-        return jax.dlpack.from_dlpack(copy)
+        # XLA replays CUDA graphs, which cannot switch between torch's memory and its own.
+        return jax.device_put(jax.dlpack.from_dlpack(copy), may_alias=False)
 
 
 def lend(tensor: Tensor) -> Any:
@@ -46,4 +47,9 @@ def lend(tensor: Tensor) -> Any:
 
 def to_torch(array: Array) -> Tensor:
     """Copy an array to torch, with its dtype and on its device."""
-    return torch.from_dlpack(array).clone()
+    copy = torch.from_dlpack(array).clone()
+    if (
+        copy.is_cuda
+    ):  # XLA has a stream of its own, and may reuse the array's memory once it is free
+        torch.cuda.current_stream(copy.device).synchronize()
+    return copy
