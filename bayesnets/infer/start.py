@@ -80,7 +80,7 @@ class Start:
     def _anchored(self, layout: Layout, theta: Tensor) -> Tensor:
         values = layout.split(theta)
         for name in values.keys() & self.anchor.keys():
-            values[name] = values[name] - values[name].mean() + self.anchor[name]
+            values[name] = values[name] - values[name].mean() + self.anchor[name].to(theta)
         return layout.flatten(values)
 
 
