@@ -12,6 +12,7 @@ from torch.distributions import transform_to
 from bayesnets.compiler.derivatives import plain_kernels
 from bayesnets.model.discovery import Discovery
 from bayesnets.model.frozen import HALVES
+from bayesnets.model.indices import checked_indices
 from bayesnets.model.inputs import Batch, Inputs, Schema, count_rows
 from bayesnets.model.layers import Layers, running_statistics
 from bayesnets.model.program import Program
@@ -88,7 +89,7 @@ class BoundModel:
         self.device, self.target_format = self._reading.device, format_of(function)
         inputs = self.convert(x)
         targets = None if y is None else self._targets(y, inputs)
-        with seeded(0, self.device):
+        with seeded(0, self.device), checked_indices(self.device):
             some = self._reading.largest_batch(inputs, targets)
             self._inspect(inputs, targets, some, constants or {}, also_at)
             if not self.shortcuts.minibatches and len(some) < count_rows(inputs):
@@ -153,7 +154,7 @@ class BoundModel:
         rows = self.batch(x, y)
         if self.shortcuts.minibatches:
             rows = rows.take(self._reading.largest_batch(rows.x, rows.y))
-        with seeded(0, self.device), self.comparable():
+        with seeded(0, self.device), checked_indices(self.device), self.comparable():
             found = self.shortcuts.checked(self._run_at, self.structure, rows, points)
         kept = [(s.chunks, s.minibatches, [*s.fixed_priors]) for s in (found, self.shortcuts)]
         return kept[0] == kept[1]

@@ -12,6 +12,7 @@ from torch.distributions import Distribution, biject_to, constraints, transform_
 
 from bayesnets.model.flows import modules_in
 from bayesnets.model.frozen import HALVES, shared_weights, widened, widening
+from bayesnets.model.indices import checked_indices
 from bayesnets.model.inputs import Inputs, count_rows
 from bayesnets.model.layers import validation_set_to
 from bayesnets.model.modules import Modules, on_device
@@ -72,7 +73,8 @@ class Discovery(Replay):
                 for name, tensor in self.modules.tensors().items()
                 if tensor.device != device or tensor.dtype in HALVES
             }
-            with validation_set_to(validate), mode(), self, self.provenance:
+            checks = checked_indices(device)
+            with validation_set_to(validate), checks, mode(), self, self.provenance:
                 self.modules.run(self.moved, x, y)
         reads = set(map(id, self.provenance.reads))
         for module in self._named:  # one that is used but not called: a flow, or net.forward(x)

@@ -13,6 +13,7 @@ from bayesnets.compiler.derivatives import backward_twice
 from bayesnets.errors import CompilationError
 from bayesnets.limits import check_fits
 from bayesnets.model.bound import BoundModel
+from bayesnets.model.indices import checked_indices
 from bayesnets.model.inputs import Inputs, apply, count_rows, parts, take_rows
 from bayesnets.model.provenance import Provenance
 from bayesnets.posterior.draws import FitResult
@@ -73,7 +74,8 @@ class Predictor:
             for start in range(0, rows, rows_at_once):
                 some_rows = slice(start, start + rows_at_once)
                 data = take_rows(x, some_rows), *([] if y is None else [y[some_rows]])
-                chunk = self._over_draws(values, numbers[some_draws], data)
+                with checked_indices(self._model.device):
+                    chunk = self._over_draws(values, numbers[some_draws], data)
                 outputs = outputs or self._allocate(chunk, len(numbers), rows)
                 for kind, tensors in chunk.items():
                     where = (some_draws,) if kind == "global_sites" else (some_draws, some_rows)
@@ -131,7 +133,7 @@ class Predictor:
         provenance = Provenance(values)
         provenance.mark(draw, "draw")
         provenance.mark(two, "x")
-        with self._seeded(0):
+        with self._seeded(0), checked_indices(self._model.device):
             self._model.predict(values, two, layers=provenance)
         shared, varying = (
             max([2, *(n for n, sources in provenance.activations if sources >= marks)]) // 2

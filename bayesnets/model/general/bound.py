@@ -16,6 +16,7 @@ from bayesnets.model.flows import modules_in
 from bayesnets.model.general.arguments import Call, Closure
 from bayesnets.model.general.enumeration import RecoveringReplay, SummingReplay, recovered
 from bayesnets.model.general.replay import GeneralDiscovery, GeneralReplay
+from bayesnets.model.indices import checked_indices
 from bayesnets.model.inputs import Batch, Inputs
 from bayesnets.model.layers import Layers, running_statistics
 from bayesnets.model.modules import Modules, chosen_device
@@ -70,7 +71,7 @@ class GeneralModel(BoundModel):
         self.is_direct = self.terms_read_y = False
         self._row_factors = {}
         self.shortcuts = Shortcuts(False, False, frozenset(), {})
-        with seeded(0, self.device), torch.no_grad():
+        with seeded(0, self.device), checked_indices(self.device), torch.no_grad():
             before, layers = generator_states(self.device), Layers({})
             self.replay(GeneralReplay, first.values, layers=layers)
             is_repeatable = before == generator_states(self.device)
