@@ -262,11 +262,9 @@ def test_a_loader_serves_all_but_full_batch_methods(name):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @every_method
-@pytest.mark.parametrize("engine", ["eager", "auto"])
-@pytest.mark.filterwarnings("ignore::bayesnets.errors.EagerFallbackWarning")
+@pytest.mark.parametrize("engine", ["eager", "compiled"])
 def test_a_posterior_fitted_on_a_gpu_loads_on_a_cpu(name, engine, tmp_path):
-    options = {"steps": 600} if engine == "auto" else {}
-    posterior = fit(small_bnn(), X, Y, method=brief(name, **options), device="cuda", engine=engine)
+    posterior = fit(small_bnn(), X, Y, method=brief(name), device="cuda", engine=engine)
     assert all(value.is_cuda for value in posterior.draws.values())
     posterior.save(tmp_path / "posterior.nc")
     loaded = bn.Posterior.load(tmp_path / "posterior.nc", small_bnn())
