@@ -110,7 +110,8 @@ class Conjugate(NamedTuple):
 
     def whitened(self, posterior):
         """The draws, in coordinates where the exact posterior is standard normal."""
-        draws = torch.cat([posterior.draws["weight"][:, 0], posterior.draws["bias"]], 1).numpy()
+        draws = torch.cat([posterior.draws["weight"][:, 0], posterior.draws["bias"]], 1)
+        draws = draws.numpy(force=True)
         return np.linalg.solve(np.linalg.cholesky(self.covariance), (draws - self.mean).T).T
 
     def check(self, posterior, mean, variance):
