@@ -1,5 +1,6 @@
 """Posteriors that have several modes, and some that only seem to."""
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -75,6 +76,13 @@ WAVE = curve(dist.LogNormal(0.0, 1.0), lambda a, x: torch.sin(a * x))
 @pytest.mark.parametrize("method", ["svi", "laplace"])
 def test_a_frequency_is_found_among_many_modes(method):
     posterior = fit(WAVE, 6 * TIMES, torch.sin(3 * 6 * TIMES) + NOISE, method=method)
+    assert posterior.draws["a"].mean() == pytest.approx(3, abs=0.05)
+
+
+@pytest.mark.parametrize("seed", [11, 19, 20, 21, 23])  # whose scouts all end in other wells
+def test_a_narrow_well_that_every_descent_leaps_over_is_found(seed):
+    warnings.filterwarnings("ignore", "The posterior has so many modes")  # as indeed it has
+    posterior = fit(WAVE, 6 * TIMES, torch.sin(3 * 6 * TIMES) + NOISE, method="svi", seed=seed)
     assert posterior.draws["a"].mean() == pytest.approx(3, abs=0.05)
 
 

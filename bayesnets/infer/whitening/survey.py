@@ -13,6 +13,7 @@ RUGGED = 0.15  # the chance that one more descent finds a new mode
 _MOST_DESCENTS = 120
 _ROUNDS, _MOST_AXES = 3, 30  # of walks from the heaviest mode so far
 _STRIDES = 3 * 1.3 ** np.arange(20)  # in sds
+_SCAN, _FEW_AXES = 128, 3  # points on an axis, and axes that are scanned with no sign of need
 _LEAST_FALL = 0.1  # nats that a slope would lose over its distance from the mode
 _RIDGE = 1.5  # nats, as between two Gaussians 4 sds apart; nearer modes show in each other's draws
 
@@ -50,7 +51,10 @@ class Survey:
             if best.log_mass < searched + 1 or len(best.centre) > _MOST_AXES:
                 break
             searched = best.log_mass
+            is_worth_a_scan = len(self.modes) > 1 or len(best.centre) <= _FEW_AXES
             self.descend_from(self._slopes_away(best)[: len(first)])
+            if is_worth_a_scan:
+                self.descend_from(self._wells_across(best, np.min(first, 0), np.max(first, 0)))
 
     def unseen(self) -> float:
         """Return the chance of a new mode: the share of those seen once (Good, 1953), less two.
@@ -95,6 +99,20 @@ class Survey:
                 (values[n], points[n]) for n in np.flatnonzero(falls & ~np.r_[falls[1:], False])
             ]
         return [point for _, point in sorted(lows, key=lambda low: low[0])]
+
+    def _wells_across(self, mode: Mode, low: np.ndarray, high: np.ndarray) -> list[np.ndarray]:
+        """Scan each axis between two corners, and return its lowest point if that beats the mode.
+
+        A descent's first step may leap over a narrow well, such as that of a frequency.
+        """
+        depth, wells = self.potential(mode.centre)[0], []
+        for axis, values in enumerate(np.linspace(low, high, _SCAN).T):
+            points = np.tile(mode.centre, (_SCAN, 1))
+            points[:, axis] = values
+            heights = [self.potential(point)[0] for point in points]
+            if min(heights) < depth - _RIDGE:
+                wells.append(points[np.argmin(heights)])
+        return wells
 
     def _are_apart(self, one: Mode, other: Mode) -> bool:
         # Nothing bounds an angle that has a von Mises prior, so each turn is a copy.
