@@ -108,6 +108,13 @@ def test_a_classifier_does_not_learn_its_noise(name):
     assert -posterior.predict(x[150:]).log_prob(y[150:]).mean() < log_loss(y[150:], peer) + 0.07
 
 
+def test_folds_that_have_yet_to_overfit_do_not_vouch_for_the_weakest_prior():
+    (x, y), (x_new, y_new) = wavy(120), wavy(600, seed=1)
+    model = bn.BNN(seeded(bn.nn.MLP, 2, (32, 32), 1), bn.nn.Gaussian())
+    pred = fit(model, x, y, method="svi", rescale=True).predict(x_new)
+    assert pred.log_prob(y_new).mean() > -stats.norm(scale=0.2).entropy() - 0.3
+
+
 @pytest.mark.parametrize("name", ["laplace", "ensemble"])
 def test_the_final_fit_finds_the_detail_that_its_rehearsal_found(name):
     x, y = ripple(1200)

@@ -19,6 +19,7 @@ from bayesnets.runtime.loop import Callback
 
 FOLDS, _LOOKS = 4, 20
 _IDLE_LOOKS = 4  # spent at the first weight, in learning what there is to learn
+_HASTY_LOOKS = 2  # the first that may be chosen
 _LENGTH = 0.35  # of each fold's run, as a share of an untuned fit's
 
 
@@ -78,13 +79,17 @@ def _without_early_stopping(score: Score, averages: list[Averages]) -> Tensor:
     """Return each look's held-out error, less any luck that a longer run would not have.
 
     On many rows, the folds go on learning them by heart until the prior stops that. A weaker prior
-    only seemed better than that one because its look came sooner.
+    only seemed better than that one because its look came sooner. On few rows that holds for the
+    first looks alone: later, the training error falls as needless units are switched off.
     """
     own = [score.error(each._replace(held_out=each.in_sample)) for each in averages]
     errors = averages[0].held_out.new_tensor([score.error(each) for each in averages])
     learned = own.index(min(own))
     settled = torch.cat([errors[:learned].clamp(min=errors[learned]), errors[learned:]])
-    return settled.lerp(errors, scarcity(len(score.counts)))
+    trust = torch.full_like(errors, scarcity(len(score.counts)))
+    if score.has_residuals:
+        trust[:_HASTY_LOOKS] = 0
+    return settled.lerp(errors, trust)
 
 
 def _folds(problem: Problem, score: Score) -> Tensor:
