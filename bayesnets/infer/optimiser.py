@@ -15,6 +15,7 @@ from bayesnets.infer.problem import Problem
 from bayesnets.infer.whitening import FEWEST_STEPS, Whitening, whiten_if_cheap
 from bayesnets.model.density import Density
 from bayesnets.model.sites import is_unconstrained
+from bayesnets.model.symmetry import is_deep
 from bayesnets.posterior.checks.report import Finding
 from bayesnets.runtime.feed import Step, Tick
 from bayesnets.runtime.loop import Callback
@@ -45,8 +46,8 @@ class Objective:
     rule
         Stands in for ``adam``, whose arguments and state it takes.
     prior_warmup
-        The ``heaviest`` of ``with_prior_warmup``, in a long run from afar. None is 30 if a noise is
-        learned, and otherwise 1, which is no warm-up.
+        The ``heaviest`` of ``with_prior_warmup``, in a long run from afar. None is 30 if the
+        network may stay flat, and otherwise 1, which is no warm-up.
     seeks_mode
         Whether the minimum is at or near the density's mode, so that whitening can lead there.
     """
@@ -180,7 +181,7 @@ def minimise(
             training = replace(training, lr=WHITENED_LR * math.sqrt(share))
         zs, history = minimise_whitened(problem, objective, frames, origins, training)
         return Trained(torch.stack(list(map(position, frames, zs))), history)
-    heaviest = objective.prior_warmup or (30 if _scales(density) else 1)
+    heaviest = objective.prior_warmup or (30 if _may_stay_flat(problem, density) else 1)
     if heaviest > 1 and problem.start.is_fresh and pace.steps >= LONG_RUN:
         loss = with_prior_warmup(loss, heaviest)
     rule = objective.rule or adam
@@ -270,8 +271,9 @@ def fit_likelihood(
 def with_prior_warmup(loss: Loss, heaviest: float = 30) -> Loss:
     """Temper the start of a run: the data count ``heaviest`` times at first, and once after 30%.
 
-    Otherwise a learned noise may explain the data before the weights do. The rest of the run has
-    the true loss, so this chooses among its minima and moves none.
+    Otherwise a learned noise may explain the data, or the prior switch every unit off, before the
+    weights have found a signal. The rest of the run has the true loss, so this chooses among its
+    minima and moves none.
     """
 
     def tempered(theta: Tensor, tick: Tick, member: Any) -> Tensor:
@@ -294,6 +296,13 @@ def cosine(tick: Tick) -> Tensor:
 
 def _scales(density: Density) -> list[str]:
     return density.names(lambda site: not is_unconstrained(site.support))
+
+
+def _may_stay_flat(problem: Problem, density: Density) -> bool:
+    """Weights that no module has initialised begin small, where layers pass on little signal."""
+    is_by_hand = density.names(lambda site: site.is_latent and not site.is_weight)
+    begins_small = is_by_hand and is_deep(density.model) and not problem.start.resumes_0_1
+    return bool(_scales(density) or begins_small)
 
 
 def _late_average(steps: int) -> Callback:

@@ -4,6 +4,7 @@ import copy
 import functools
 
 import numpy as np
+import pyro.distributions as dist
 import pytest
 import torch
 import torch.nn.functional as F
@@ -286,3 +287,18 @@ def test_with_ten_times_the_data_only_the_epistemic_part_shrinks():
     )
     assert many.epistemic < 0.3 * few.epistemic
     np.testing.assert_allclose([few.aleatoric, many.aleatoric], 0.16, rtol=0.3)
+
+
+@pytest.mark.parametrize("name", ["map", "svi"])
+def test_a_hand_written_classifier_is_not_switched_off_before_it_finds_a_parity(name):
+    def model(x, y=None):
+        hidden = torch.tanh(x @ models.normal("w1", 4, 16) / 2 + models.normal("b1", 16))
+        hidden = torch.tanh(hidden @ models.normal("w2", 16, 16) / 4 + models.normal("b2", 16))
+        models.observe(dist.Categorical(logits=hidden @ models.normal("w3", 16, 2) / 2), x, y)
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1600, 4))
+    parity = x[:, :3].prod(1) > 0
+    y = (parity ^ (rng.random(1600) < 0.1)).astype(int)
+    pred = fit(model, x[:600], y[:600], method=name).predict(x[600:])
+    assert bn.analysis.accuracy(pred, parity[600:].astype(int)) > 0.75
