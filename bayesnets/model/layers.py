@@ -28,12 +28,10 @@ TRAINING = "training."
 
 _CAUGHT = {
     *(torch._is_all_true, F.batch_norm, F.instance_norm, F.embedding, F.embedding_bag),
-    *(torch._weight_norm, F.scaled_dot_product_attention, *dropouts.USUAL_FORMS),
+    *(torch._weight_norm, F.scaled_dot_product_attention, F.multi_head_attention_forward),
+    *dropouts.USUAL_FORMS,
 }
-_CAUGHT_IN_TRAINING = {
-    F.multi_head_attention_forward,
-    *(*_CAUGHT, *dropouts.ALL_FORMS, *dropouts.RECURRENT),
-}
+_CAUGHT_IN_TRAINING = {*_CAUGHT, *dropouts.ALL_FORMS, *dropouts.RECURRENT}
 
 
 class DropoutCall(NamedTuple):

@@ -282,3 +282,15 @@ def test_a_module_that_would_train_differently_is_named(make, kind):
     assert buffers == [buffer.tolist() for buffer in net.buffers()]
     with warnings.catch_warnings(action="error"):
         fit(regression(net.eval()), X, Y, method=brief("map"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_torchs_attention_layer_is_mapped_over_draws_without_a_warning():
+    def make():
+        layer = nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)
+        return nn.Sequential(nn.Unflatten(1, (2, 2)), layer, nn.Flatten(), nn.Linear(4, 1)).eval()
+
+    nets = [seeded(make, seed=seed) for seed in range(2)]
+    draws = torch.func.stack_module_state(nets)[0]
+    found = bn.Posterior.from_draws(regression(nets[0]), draws).predict(X).draw_means
+    np.testing.assert_allclose(found, [net(X).detach()[:, 0].numpy() for net in nets], atol=1e-5)
