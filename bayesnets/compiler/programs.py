@@ -17,6 +17,8 @@ from bayesnets.compiler.tracing import Tape, trace
 _PROGRAMS: dict[Hashable, Any] = {}
 _PROGRAMS_LOCK = threading.Lock()
 _MOST_PROGRAMS = 64
+# Otherwise XLA picks kernels by timing them, and adds in any order, so a seed would not repeat.
+_GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
 LONG_TAPE = 1000  # calls; beyond, compiling takes more of a fit's time than running does
 
 
@@ -42,7 +44,7 @@ def run_once(tape: Tape, inputs: Sequence[Tensor]) -> list[Tensor]:
 def jitted(function: Callable, quickly: bool) -> Callable:
     """Return ``jax.jit(function)``. ``quickly`` suits programs of many small operations."""
     is_cpu = jax.default_device.value.platform == "cpu"
-    return jax.jit(function, compiler_options=_cpu_options(quickly) if is_cpu else None)
+    return jax.jit(function, compiler_options=_cpu_options(quickly) if is_cpu else _GPU_OPTIONS)
 
 
 @cache
