@@ -24,6 +24,7 @@ from bayesnets.runtime.seeds import Seed
 
 # Numbers held at once: in draws' values, in one activation of all those draws, in a shared one.
 _VALUES, _ACTIVATIONS, _SHARED = 2**26, 2**21, 2**23
+_ON_A_GPU = 2**25  # in any activation: a CPU's should stay in its cache, but a card needs work
 # Parameters are not held unasked beyond this many numbers in all, and this many for one row.
 _HELD, _HELD_FOR_ROW = 2**25, 2**18
 
@@ -106,17 +107,19 @@ class Predictor:
         """Favour many draws at once, which share the layers below the first site that varies."""
         structure, shortcuts = self._model.structure, self._model.shortcuts
         rows, width = count_rows(x), self._rough_width(x)
+        is_cpu = self._model.device.type == "cpu"
+        room, shared_room = (_ACTIVATIONS, _SHARED) if is_cpu else (_ON_A_GPU, _ON_A_GPU)
         count = max(1, min(count, _VALUES // max(1, self._draws.numbers_per_draw)))
         is_pooled = shortcuts.pooled_sites & {*self._function.sites, *structure.row_factors}
         if is_pooled or not shortcuts.chunks:
-            return max(1, min(count, _ACTIVATIONS // (width * rows))), rows
+            return max(1, min(count, room // (width * rows))), rows
         shared = width
-        if count > 1 and count * rows * width > _ACTIVATIONS:
+        if count > 1 and count * rows * width > room:
             shared, width = self._measured = self._measured or self._widths(x)
-        rows = min(rows, max(1, _SHARED // shared))
+        rows = min(rows, max(1, shared_room // shared))
         # A few rows at once keep products fast.
-        count = max(1, min(count, _ACTIVATIONS // (width * min(rows, 16))))
-        return count, min(rows, max(1, _ACTIVATIONS // (width * count)))
+        count = max(1, min(count, room // (width * min(rows, 16))))
+        return count, min(rows, max(1, room // (width * count)))
 
     def _rough_width(self, x: Inputs) -> int:
         """Guess the numbers per row in the largest activation: images may outgrow the fit's."""

@@ -13,6 +13,7 @@ from bayesnets.runtime.loop import Segment, stacked
 from bayesnets.runtime.seeds import Seed
 
 _BLOCK_NUMBERS, _BLOCK_STEPS = 2**20, 128
+_BLOCK_NUMBERS_ON_A_GPU = 2**24  # where handing a block to XLA takes longer than a large step
 
 
 class Tick(NamedTuple):
@@ -74,7 +75,8 @@ class Feed:
         else:
             per_row = sum(part[0].numel() for part in tree_leaves(data.rows))
             per_step = 1 + noise + (0 if full_batch else rows * per_row)
-            self.length = min(_BLOCK_STEPS, max(1, _BLOCK_NUMBERS // per_step))
+            numbers = _BLOCK_NUMBERS if like.is_cpu else _BLOCK_NUMBERS_ON_A_GPU
+            self.length = min(_BLOCK_STEPS, max(1, numbers // per_step))
 
     @property
     def is_streamed(self) -> bool:
