@@ -211,7 +211,7 @@ class Runner:
         """Judge from sizes, never from a clock, so that a seed always picks the same engine."""
         if self._engine != "auto" or density.batch_statistics:
             return False
-        if density.device.type == "cpu" and _torch_is_as_fast(density, rows, gradients):
+        if _is_left_to_torch(density, rows, gradients):
             return False
         if self._refitting or gradients < _STEPS_WORTH_TRACING:
             return self._refitting
@@ -281,8 +281,10 @@ class Runner:
             return None
 
 
-def _torch_is_as_fast(density: Density, rows: int, gradients: int) -> bool:
-    """Tell whether a step on a CPU is spent in torch's kernels, and not in Python."""
+def _is_left_to_torch(density: Density, rows: int, gradients: int) -> bool:
+    """Tell whether a step is spent in torch's kernels, and not in Python."""
+    if density.device.type != "cpu":  # where torch fuses a recurrent cell, which no rule lowers
+        return density.model.modules.is_recurrent
     structure, work = density.model.structure, density.size * min(rows, 1024)
     is_short = any(gradients < _STEPS_WORTH_UNROLLING.get(call, 0) for call in structure.calls)
     return structure.convolves or work > _MOST_WORK_ON_CPU or is_short
