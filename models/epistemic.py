@@ -37,8 +37,8 @@ def fourier_enn(inputs, noise, length_scale=1.0, seed=0):
         mean = weights("mean", FEATURES)
         correction = weights("correction", FEATURES, INDEX_SIZE)
 
-        features = math.sqrt(2 / FEATURES) * torch.cos(x @ frequencies + phases)
-        f = features @ (mean + (prior + correction) @ z)
+        features = math.sqrt(2 / FEATURES) * torch.cos(x @ frequencies.to(x) + phases.to(x))
+        f = features @ (mean + (prior.to(x) + correction) @ z)
         with pyro.plate("rows", len(x)):
             pyro.sample("y", dist.Normal(f, noise), obs=y)
 

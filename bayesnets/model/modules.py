@@ -92,6 +92,13 @@ class Modules(nn.Module):
                 f"The data hold an index that is out of range for the model: {error}. Count from "
                 "0. To predict for a new group, give it a known index and use redraw."
             ) from error
+        except RuntimeError as error:
+            if "on the same device" not in str(error):
+                raise
+            raise ValueError(
+                "The model holds a tensor or a module on another device than the fit's. Move it "
+                f"there, as with tensor.to(x), or pass device='cpu'. Torch says: {error}"
+            ) from error
 
     def set_training(self, paths: Iterable[str]) -> None:
         """Put some modules in training mode, until they are handed back. Or call on a replica."""

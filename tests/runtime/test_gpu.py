@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnets as bn
 from bayesnets.infer import HMC, MCLMC, NUTS, SGHMC, SVI, Laplace
+from tests.model.models import normal, observe
 from tests.model.networks import Calls, state_of
 from tests.optim import loops
 from tests.problems import NAMES, Conjugate, Groups, brief, fit, seeded, small_bnn, wavy
@@ -165,6 +166,27 @@ def test_a_network_predicts_on_the_cpu_as_on_the_card(kind, name, tmp_path):
     assert state_of(net) == before
 
 
+@pytest.mark.parametrize("name", ["ensemble", "dropout"])
+@pytest.mark.parametrize("kind", ["convolutional", "attention", "tokens"])
+def test_a_compiled_network_trains_as_an_eager_one(kind, name):
+    model, x = bn.BNN(seeded(NETWORKS[kind]), bn.nn.Categorical()), seeded(torch.randn, 64, 6, 8)
+    if kind == "convolutional":  # batch statistics are never compiled
+        model.net[2].requires_grad_(False)
+    eager, compiled = (
+        fit(model, x, x[:, -1, :3].argmax(1), method=brief(name), engine=engine, device=CARD)
+        for engine in ("eager", "compiled")
+    )
+    np.testing.assert_allclose(compiled.predict(x).probs, eager.predict(x).probs, atol=5e-3)
+
+
+@pytest.mark.filterwarnings("error::bayesnets.errors.EagerFallbackWarning")
+def test_a_recurrent_network_learns_without_a_failed_attempt_to_compile():
+    model, x = bn.BNN(seeded(NETWORKS["gru"]), bn.nn.Categorical()), seeded(torch.randn, 900, 6, 8)
+    y, method = x[:, -2, :3].argmax(1), bn.infer.MAP(steps=600, batch_size=128)
+    posterior = fit(model, x[:700], y[:700], method=method, tune=False, device=CARD)
+    assert bn.analysis.accuracy(posterior.predict(x[700:]), y[700:]) > 0.85
+
+
 @pytest.mark.parametrize("name", ["svi", "ensemble", "sghmc", "dropout", "mclmc", "ivon", "swag"])
 def test_both_engines_give_the_same_draws(name):
     eager, compiled = (
@@ -256,6 +278,16 @@ def test_labels_are_asked_for_where_the_posterior_is_least_sure():
     learner = bn.decisions.ActiveLearner(model, pool, method=Laplace(steps=50), device=CARD, seed=0)
     learner.tell(np.arange(20), Y[:20])
     assert learner.ask().tolist() == [120]
+
+
+def test_a_tensor_that_a_closure_keeps_on_the_cpu_is_named():
+    mixing = torch.eye(2)
+
+    def model(x, y=None):
+        observe(dist.Normal(x @ mixing @ normal("w", 2), 1.0), x, y)
+
+    with pytest.raises(ValueError, match="another device than the fit's"):
+        fit(model, X, Y, method=brief("svi"), device=CARD)
 
 
 def test_a_fit_on_the_cpu_leaves_the_card_alone():
