@@ -155,6 +155,8 @@ class Layers(TorchFunctionMode):
         if func is F.scaled_dot_product_attention:
             return dropouts.attention(drop, *args, **kwargs)
         if func is F.multi_head_attention_forward:  # which is Python, and calls the others
+            if kwargs.get("training") and not self._obeys_flags:  # or masks would be renumbered
+                return func(*args, **kwargs)
             self._heads = args[4]
             try:
                 with self:

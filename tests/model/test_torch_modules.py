@@ -16,6 +16,7 @@ import bayesnets as bn
 from bayesnets.infer import MAP, Ensemble, Laplace
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
+from bayesnets.model.layers import Layers
 from bayesnets.model.plain import plain_calls
 from tests.model.networks import BLOCKS, Calls, linear, network, quietly, recipes, state_of
 from tests.problems import NAMES, brief, fit, seeded
@@ -294,3 +295,11 @@ def test_torchs_attention_layer_is_mapped_over_draws_without_a_warning():
     draws = torch.func.stack_module_state(nets)[0]
     found = bn.Posterior.from_draws(regression(nets[0]), draws).predict(X).draw_means
     np.testing.assert_allclose(found, [net(X).detach()[:, 0].numpy() for net in nets], atol=1e-5)
+
+
+def test_attentions_own_dropout_takes_no_number_among_the_masks_of_older_files():
+    x, inner, outer = torch.ones(3, 2, 4), torch.ones(12, 4), torch.ones(4, 4)
+    with Layers({}) as layers:
+        F.multi_head_attention_forward(x, x, x, 4, 2, inner, *[None] * 3, False, 0.3, outer, None)
+        F.dropout(x, 0.1)
+    assert [call.rate for call in layers.dropouts] == [0.1]
