@@ -300,7 +300,7 @@ def _scales(density: Density) -> list[str]:
 
 def _may_stay_flat(problem: Problem, density: Density) -> bool:
     """Weights that no module has initialised begin small, where layers pass on little signal."""
-    is_by_hand = density.names(lambda site: site.is_latent and not site.is_weight)
+    is_by_hand = density.names(lambda s: s.is_latent and not (s.is_weight or s.is_builtin))
     begins_small = is_by_hand and is_deep(density.model) and not problem.start.resumes_0_1
     return bool(_scales(density) or begins_small)
 
