@@ -15,7 +15,6 @@ from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
 from bayesnets.model.general.arguments import Call
 from bayesnets.model.general.bound import GeneralModel, bind
-from bayesnets.model.indices import checked_indices
 from bayesnets.model.inputs import Schema
 from bayesnets.model.reading import NOTHING_OBSERVED
 from bayesnets.model.shortcuts import Point, agree
@@ -152,7 +151,7 @@ def _priors_by_batch(
     density: Density, theta: torch.Tensor, data: Data, last: LastLayer | None
 ) -> list[torch.Tensor]:
     model, priors, known = density.model, [], KnownTargets()
-    with checked_indices(model.device), model.comparable():
+    with model.comparable():
         for batch in data.sweep(
             model.rows_per_pass() if model.shortcuts.minibatches else len(data)
         ):

@@ -154,15 +154,16 @@ class BoundModel:
         rows = self.batch(x, y)
         if self.shortcuts.minibatches:
             rows = rows.take(self._reading.largest_batch(rows.x, rows.y))
-        with seeded(0, self.device), checked_indices(self.device), self.comparable():
+        with seeded(0, self.device), self.comparable():
             found = self.shortcuts.checked(self._run_at, self.structure, rows, points)
         kept = [(s.chunks, s.minibatches, [*s.fixed_priors]) for s in (found, self.shortcuts)]
         return kept[0] == kept[1]
 
     @contextmanager
     def comparable(self) -> Iterator[None]:
-        """Make runs repeat, even if the model draws random numbers of its own."""
+        """Make trial runs repeat despite a model's own random numbers, and fail as on a CPU."""
         with ExitStack() as modes:
+            modes.enter_context(checked_indices(self.device))
             if not self.structure.is_repeatable:
                 modes.enter_context(seeded(0, self.device))
                 modes.enter_context(Derandomised())

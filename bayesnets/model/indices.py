@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _BY_AXES = {"index", "index_put", "index_put_impl"}
 _IN_ROWS = {"embedding", "embedding_bag", "embedding_bag_forward_only"}
 _ALONG_AN_AXIS = {"gather", "scatter", "scatter_add", "scatter_reduce"}
-_ALONG_AN_AXIS |= {"index_select", "index_add", "index_copy"}
+_ALONG_AN_AXIS |= {"index_select", "index_add", "index_copy", "index_reduce"}
 _OF_CLASSES = {"nll_loss_forward", "nll_loss2d_forward"}
 
 
@@ -35,7 +35,8 @@ class CheckedIndices(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
             for index, least, size in _ranges(op.overloadpacket.__name__.strip("_"), args):
-                if len(strays := index[(index < least) | (index >= size)]):
+                wide = index.long()  # or a size might overflow in the comparison
+                if len(strays := wide[(wide < least) | (wide >= size)]):
                     raise IndexError(f"index {strays[0].item()} is out of bounds for size {size}")
         return op(*args, **kwargs or {})
 
@@ -44,9 +45,10 @@ def _ranges(op: str, args: tuple) -> Iterator[tuple[Tensor, int, int]]:
     """Yield each tensor of indices, the least that is allowed, and the size that it indexes."""
     if op in _IN_ROWS:
         yield args[1], 0, len(args[0])
-    elif op in _ALONG_AN_AXIS:
-        yield args[2], 0, args[0].shape[args[1]] if args[0].ndim else 1
-    elif op == "take":
+    elif op in _ALONG_AN_AXIS or op == "index_fill":
+        size = args[0].shape[args[1]] if args[0].ndim else 1
+        yield args[2], -size if op == "index_fill" or args[0].is_sparse else 0, size
+    elif op in ("take", "put"):
         yield args[1], -args[0].numel(), args[0].numel()
     elif op in _OF_CLASSES:
         scores, labels, *_, ignored = args

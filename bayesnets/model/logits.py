@@ -12,6 +12,7 @@ from torch.distributions import Bernoulli, Binomial, Categorical, Multinomial, O
 from bayesnets.errors import warn
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.class_axis import FeatureAxes, axis_cure
+from bayesnets.model.indices import checked_indices
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.process import seeded
 
@@ -50,7 +51,8 @@ def _at_far_points(model: BoundModel, name: str, x: Any, y: Any) -> Iterator[Ten
             offsets = {n: reach * torch.randn_like(s.start) for n, s in model.sites.items()}
         free = {n: site.start + sign * offsets[n] for n, site in model.sites.items()}
         with suppress(*FAILURES):  # the model is not defined here
-            distribution = model.run({}, x, y, free=free).observations[name].distribution
+            with checked_indices(model.device):
+                distribution = model.run({}, x, y, free=free).observations[name].distribution
             logits = distribution.logits
             yield logits - logits.amin(-1, True) if isinstance(distribution, _CLASSES) else logits
 

@@ -12,6 +12,7 @@ from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.general.enumeration import SummingReplay
 from bayesnets.model.general.replay import GeneralReplay
 from bayesnets.model.general.sampling import NoiseForEachDraw
+from bayesnets.model.indices import checked_indices
 from bayesnets.model.observation import Observation
 from bayesnets.model.sites import Role
 from bayesnets.posterior.draws import FitResult
@@ -98,7 +99,7 @@ def _over_draws(model: GeneralModel, one: Callable, take: Callable, count: int) 
     numbers = sum(seen.value.numel() for seen in model.first.observations.values())
     check_fits(16 * count * numbers, "ArviZ's groups", "Leave out the data, or keep fewer draws.")
     at_once, pieces, can_vectorise = max(1, _NUMBERS_AT_ONCE // model.structure.width), [], True
-    with Seed(0).as_default(model.device), torch.no_grad():
+    with Seed(0).as_default(model.device), checked_indices(model.device), torch.no_grad():
         for first in range(0, count, at_once):
             draws = take(some := range(count)[first : first + at_once])
             if can_vectorise:

@@ -1,11 +1,13 @@
 """The check of indices that a GPU needs, against the errors that torch raises on a CPU."""
 
+import pyro.distributions as dist
 import pytest
 import torch
 import torch.nn.functional as F
 
 import bayesnets as bn
 from bayesnets.model.indices import CheckedIndices
+from tests.model.models import normal, observe
 from tests.problems import brief, fit
 
 TABLE = torch.arange(24.0).reshape(2, 3, 4)
@@ -21,6 +23,9 @@ USES = {
     "gather": lambda i: TABLE[:, :, 0].gather(1, i[:, None]),
     "scatter": lambda i: torch.zeros(3).scatter_add(0, i, torch.ones(2)),
     "add": lambda i: torch.zeros(3).index_add_(0, i, torch.ones(2)),
+    "fill": lambda i: TABLE.index_fill(1, i, 0.0),
+    "sparse": lambda i: TABLE.to_sparse().index_select(1, i).to_dense(),
+    "put": lambda i: torch.zeros(3).put_(i, torch.ones(2)),
     "take": lambda i: TABLE[0, 0].take(i),
     "classes": lambda i: F.cross_entropy(TABLE[:, 0], i, ignore_index=-2),
     "pixels": lambda i: F.cross_entropy(TABLE[..., :1], i[:, None], ignore_index=5),
@@ -40,6 +45,35 @@ def test_it_refuses_just_what_the_cpu_refuses(name):
         else:
             with CheckedIndices():
                 assert torch.equal(USES[name](index), expected)
+
+
+def test_narrow_labels_may_index_many_classes():
+    with CheckedIndices():
+        assert F.nll_loss(-torch.arange(300.0)[None], torch.tensor([200], dtype=torch.uint8)) == 200
+
+
+def test_the_rows_that_a_file_invents_are_checked_too(monkeypatch, tmp_path):
+    def model(x, y=None):
+        observe(dist.Normal(normal("effects", 6)[x[:, 0] + x[:, 1]], 1.0), x, y)
+
+    class Card(CheckedIndices):
+        """Stands below the checks, and notes what they let through."""
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            try:
+                return super().__torch_dispatch__(op, types, args, kwargs)
+            except IndexError as error:
+                aborted.extend([op] * ("out of bounds" in str(error)))  # and not a wrong dtype
+                raise
+
+    x, aborted = torch.tensor([[0, 0], [0, 1], [0, 2], [0, 3], [4, 0], [4, 1]] * 5), []
+    monkeypatch.setattr("bayesnets.model.indices.nullcontext", CheckedIndices)
+    with Card():
+        fit(model, x, torch.randn(30), method=brief("map")).save(tmp_path / "posterior.nc")
+        assert not aborted
+        with pytest.raises(IndexError):
+            TABLE[x]
+    assert aborted
 
 
 @pytest.mark.parametrize("engine", ["eager", "compiled"])
