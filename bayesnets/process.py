@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 USERS_DEVICE = ContextVar("default device", default=torch.device("cpu"))  # noqa: B039
 LOCK = threading.RLock()
@@ -18,6 +19,14 @@ if hasattr(os, "register_at_fork"):  # or another thread might hold it for ever 
     os.register_at_fork(
         before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
     )
+
+
+class DispatchMode(TorchDispatchMode):
+    """Torch's, without its import of ``torch._dynamo``, which takes longer than a small fit."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 @contextmanager

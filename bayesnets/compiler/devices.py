@@ -48,8 +48,6 @@ def lend(tensor: Tensor) -> Any:
 def to_torch(array: Array) -> Tensor:
     """Copy an array to torch, with its dtype and on its device."""
     copy = torch.from_dlpack(array).clone()
-    if (
-        copy.is_cuda
-    ):  # XLA has a stream of its own, and may reuse the array's memory once it is free
+    if copy.is_cuda:  # or XLA, on its own stream, might reuse the array's memory too soon
         torch.cuda.current_stream(copy.device).synchronize()
     return copy

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from bayesnets.compiler.rerun import rerun
 from bayesnets.compiler.tracing.recorder import pure_form, trace
 from bayesnets.compiler.tracing.tape import Node, Slot, Tape, replace
 from bayesnets.errors import CompilationError
+from bayesnets.process import DispatchMode
 
 aten = torch.ops.aten
 
@@ -86,7 +86,7 @@ def graph_of(function: Callable[..., Sequence[Tensor]], example: Arguments) -> f
     return _Merger(*tapes, (*shared, *by_draw)).module()
 
 
-class _Transcript(TorchDispatchMode):
+class _Transcript(DispatchMode):
     """Writes down the calls that ``vmap`` makes for a tape, with each run of reshapes as one."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
@@ -97,10 +97,6 @@ class _Transcript(TorchDispatchMode):
         self._slots = {id(tensor): (Slot.like(tensor), tensor) for tensor in inputs}
         self._inputs = [self._slots[id(tensor)][0] for tensor in inputs]
         self._unshaped: dict[Slot, Slot] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from bayesnets.process import DispatchMode
 
 HALVES = torch.float16, torch.bfloat16  # too coarse for a density, so they are widened
 
@@ -40,7 +41,7 @@ def checksums(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
     return found
 
 
-class Restoring(TorchDispatchMode):
+class Restoring(DispatchMode):
     """On leaving, undoes what was written into some tensors. It copies only those."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -49,10 +50,6 @@ class Restoring(TorchDispatchMode):
             self._aliases = [(tensor, tensor.detach()) for tensor in tensors]
         self._before: dict[int, Tensor] = {}
         self.written: set[int] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes longer than a small fit
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op._schema.is_mutable:

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from bayesnets.process import DispatchMode
 
 _BY_AXES = {"index", "index_put", "index_put_impl"}
 _IN_ROWS = {"embedding", "embedding_bag", "embedding_bag_forward_only"}
@@ -25,12 +26,8 @@ def checked_indices(device: torch.device) -> AbstractContextManager:
     return nullcontext() if device.type == "cpu" else CheckedIndices()
 
 
-class CheckedIndices(TorchDispatchMode):
+class CheckedIndices(DispatchMode):
     """While active, each operation's indices are compared with their range before it runs."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes longer than a small fit
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():

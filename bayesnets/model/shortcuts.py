@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from bayesnets.model.discovery import Discovery
 from bayesnets.model.inputs import Batch
 from bayesnets.model.replay import Replay, Statement
 from bayesnets.model.sites import Site, bounds_of, is_unconstrained
 from bayesnets.model.structure import Structure
+from bayesnets.process import DispatchMode
 
 Point = Mapping[str, Tensor]
 Run = Callable[[Point, Batch], Replay]
@@ -139,12 +139,8 @@ def agree(a: Tensor, b: Tensor, noise: Tensor | None = None) -> bool:
     return torch.allclose(a, b, rtol=tolerance, atol=slack, equal_nan=True)
 
 
-class Derandomised(TorchDispatchMode):
+class Derandomised(DispatchMode):
     """While active, random numbers are all one half, so that a noisy model can be compared."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes longer than a small fit
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})

@@ -8,7 +8,6 @@ import os
 import warnings
 from functools import partial
 
-import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -144,7 +143,7 @@ def main():
             with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
                 ours, theirs, compiling = cells.get(name, measure, 32 if args.quick else 1)
             times = dict(zip(("ours", "theirs"), map(speed.duration, (ours, theirs)), strict=True))
-            row = {"work": name, "peer": peer, **times, "times faster": np.float64(theirs / ours)}
+            row = {"work": name, "peer": peer, **times, "times faster": theirs / ours}
             rows.append(row | {"compiling": speed.duration(compiling) if compiling else ""})
     print_table(rows, digits=2)
 

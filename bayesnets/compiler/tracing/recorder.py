@@ -16,12 +16,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode, redispatch_function
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from bayesnets.compiler.derivatives import plain_kernels
 from bayesnets.compiler.tracing.memory import Memory
 from bayesnets.compiler.tracing.tape import Node, Slot, Tape, leaves, replace
 from bayesnets.errors import CompilationError
+from bayesnets.process import DispatchMode
 
 aten = torch.ops.aten
 
@@ -198,7 +198,7 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     return (labels == classes).long()
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """Run each ATen call. Those on constants alone leave nothing but their result."""
 
     def __init__(self, memory: Memory, guard: Guard) -> None:
@@ -206,10 +206,6 @@ class Recorder(TorchDispatchMode):
         self.memory, self.rolls = memory, True
         self.refuse = guard.refuse
         self._views: dict[int, Tensor] = {}  # the function may reshape its own views in place
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes longer than a small fit
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None

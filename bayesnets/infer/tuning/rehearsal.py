@@ -19,7 +19,7 @@ from bayesnets.runtime.loop import Callback
 
 FOLDS, _LOOKS = 4, 20
 _IDLE_LOOKS = 4  # spent at the first weight, in learning what there is to learn
-_HASTY_LOOKS = 2  # the first that may be chosen
+_HASTY_LOOKS = 2  # of those that may be chosen, the first so many may be too soon to overfit
 _LENGTH = 0.35  # of each fold's run, as a share of an untuned fit's
 
 
@@ -79,8 +79,8 @@ def _without_early_stopping(score: Score, averages: list[Averages]) -> Tensor:
     """Return each look's held-out error, less any luck that a longer run would not have.
 
     On many rows, the folds go on learning them by heart until the prior stops that. A weaker prior
-    only seemed better than that one because its look came sooner. On few rows that holds for the
-    first looks alone: later, the training error falls as needless units are switched off.
+    only seemed better than that one because its look came sooner. On few rows only a regression's
+    first looks are doubted, since doubting later ones blurs nearly exact targets.
     """
     own = [score.error(each._replace(held_out=each.in_sample)) for each in averages]
     errors = averages[0].held_out.new_tensor([score.error(each) for each in averages])
