@@ -421,12 +421,21 @@ def test_a_classifier_keeps_a_prior_that_was_asked_for(chosen, prior, tune):
     assert "prior_spread" not in posterior.info
 
 
-def test_a_guide_that_narrows_in_the_final_run_leaves_more_to_the_noise():
+@pytest.mark.parametrize("name", ["svi", "ivon", "dropout"])
+def test_the_folds_jitter_is_not_taken_off_a_small_noise(name):
+    rng = np.random.default_rng(1)
+    x = rng.uniform(-1.7, 1.7, size=(1250, 2))
+    y = np.sin(2 * x[:, 0]) + 0.5 * x[:, 1] + 0.1 * rng.normal(size=1250)
+    model = bn.BNN(network(2, 1, name), bn.nn.Gaussian())
+    pred = fit(model, x[:250], y[:250], method=name).predict(x[250:])
+    assert float(bn.analysis.decompose(pred).aleatoric.mean()) ** 0.5 == pytest.approx(0.1, rel=0.2)
+    assert 0.85 < bn.analysis.interval_coverage(pred, y[250:]) < 0.95
+
+
+def test_a_guide_on_a_noisy_table_claims_the_error_that_it_makes():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1150, 5))
     y = np.tanh(x[:, 0] + x[:, 1]) + 0.3 * x[:, 2] + 0.4 * rng.normal(size=1150)
     model = bn.BNN(seeded(bn.nn.MLP, 5, (50,), 1, activation="relu"), bn.nn.Gaussian())
-    posterior = fit(model, x[:150], y[:150], method="svi")
-    pred = posterior.predict(x[150:])
-    assert posterior.info["final_data_weight"] > 2 * posterior.info["data_weight"]
+    pred = fit(model, x[:150], y[:150], method="svi").predict(x[150:])
     assert np.mean(pred.std**2) == pytest.approx(np.mean((pred.mean - y[150:]) ** 2), rel=0.25)

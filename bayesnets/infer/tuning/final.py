@@ -54,7 +54,6 @@ class Tuning:
         begin: Callable[[Tensor], Tensor] = torch.clone,
         lag: float = 0.0,
         covered: float = 0.3,
-        narrows: bool = False,
     ) -> "Tuning":
         """Rehearse, if this is a small table and the user left the prior open.
 
@@ -67,8 +66,6 @@ class Tuning:
         covered
             The share of the held-out rows' epistemic error that the method's draws will show.
             It is taken as none if some layers have no prior, as those overfit the most.
-        narrows
-            Whether the draws' variance falls as the weight rebounds, as a guide's does.
         """
         if not is_tunable(problem, training.steps, training.batch_size):
             return cls(problem, objective, training)
@@ -86,10 +83,8 @@ class Tuning:
             averages = averages._replace(spread=torch.zeros_like(averages.spread))
         has_points = problem.density.names(lambda site: len(site.shape) > 1 and not site.is_latent)
         covered = 0 if has_points else covered
-        rebound = score.learned_from(averages, covered).rebound(weight)
-        averages = averages._replace(spread=averages.spread / rebound) if narrows else averages
         score = score.learned_from(averages, covered)
-        share = score.noise_share(averages)
+        share, rebound = score.noise_share(averages), score.rebound(weight)
         training = replace(training, arrival=ARRIVAL)
         return cls(problem, objective, training, score, weight, share, rebound)
 

@@ -17,7 +17,8 @@ from bayesnets.posterior.checks.report import Finding
 # Nats by which each look is preferred to the one before it. An early look gains from stopping
 # early, which the final fit will not do.
 _LEAN = 0.012
-_LEAST_NOISE = 0.1  # share of the held-out squared error that is always put down to noise
+# The least that is put down to noise: as a share of the held-out error, and of its own estimate.
+_LEAST_NOISE, _LEAST_OF_ESTIMATE = 0.1, 0.8
 # The largest rebound, and the share of a likelihood's own weight at which it stops.
 _MOST_REBOUND, _REBOUND_TO = 30.0, 0.25
 _LEAST_SD = 0.05  # of targets that are not rescaled
@@ -50,11 +51,13 @@ class Averages(NamedTuple):
 
         For a linear smoother, the mean of in-sample times held-out residuals is the noise's
         variance, and the rest of the held-out error is epistemic. Few methods find all of that.
+        Nor may the folds' spread stand for much more, since half of it can be Adam's jitter.
         """
         error = self.mean(self.held_out.square()).clamp(min=1e-30)
-        epistemic = error - self.mean(self.held_out * self.in_sample)
-        shown = torch.maximum(covered * epistemic, self.mean(self.spread))
-        return (1 - shown / error).clamp(_LEAST_NOISE, 1)
+        noise = self.mean(self.held_out * self.in_sample)
+        shown = torch.maximum(covered * (error - noise), self.mean(self.spread))
+        left = torch.maximum(error - shown, _LEAST_OF_ESTIMATE * noise)
+        return (left / error).clamp(_LEAST_NOISE, 1)
 
     def share_of_error(self, level: Tensor) -> float:
         """Return how much of the held-out squared error a noise of this sd accounts for."""

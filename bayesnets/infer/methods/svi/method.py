@@ -107,14 +107,7 @@ class SVI(Method):
         shape = guide.start(self.init_scale or INIT_SCALE, problem.seed / "guide", theta)
         start = torch.cat([theta, problem.start.recall(kind, shape)])
         objective = self._objective(density, guide)
-        tuning = Tuning.of(
-            problem,
-            objective,
-            training,
-            lambda t: torch.cat([t, shape]),
-            lag=0.5,
-            narrows=True,
-        )
+        tuning = Tuning.of(problem, objective, training, lambda t: torch.cat([t, shape]), lag=0.5)
         (vector,), history = tuning.minimise([start])
         theta, shape = vector.split([density.size, len(shape)])
         return self._result(problem, guide, theta, shape, history, {kind: shape})
