@@ -19,6 +19,7 @@ from bayesnets.infer.admission import (
 )
 from bayesnets.infer.centring import fine_tunes, with_centres
 from bayesnets.infer.choice import Choice
+from bayesnets.infer.empirical_bayes import with_points_held
 from bayesnets.infer.identity import identity_of
 from bayesnets.infer.last_layer import LastLayer
 from bayesnets.infer.method import Method, extension_of, stated_method
@@ -232,6 +233,7 @@ def _solve(problem: Problem, method: Method) -> FitResult:
     model = problem.model
     is_pure = model.structure.is_repeatable and isinstance(problem.data, Table)
     with nullcontext() if is_pure else (problem.seed / "method").as_default(model.device):
+        problem = with_points_held(problem, method)
         return examined(problem, method, method(problem))
 
 

@@ -1,6 +1,6 @@
 """Everything that a method is given."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -35,8 +35,10 @@ class Problem:
         Whether a method may settle from the data what the user left open.
     narrow
         Gives a cheaper problem that is the same while only some sites vary; see ``with_only``.
+    held
+        Unconstrained values of point estimates that were found beforehand.
     settled
-        What it did settle, for ``Posterior.info``.
+        What a method did settle, for ``Posterior.info``.
     findings
         What has been measured of the fit's soundness, by the name of the check.
     """
@@ -50,13 +52,14 @@ class Problem:
     validation: Validation | None = None
     may_tune: bool = True
     narrow: Callable[["Problem", Collection[str]], "Problem"] | None = None
+    held: Mapping[str, Tensor] = field(default_factory=dict)
     settled: dict[str, float] = field(default_factory=dict)
     findings: dict[str, Finding] = field(default_factory=dict)
 
     @cached_property
     def density(self) -> Density:
-        """The density over all sites. A trained batch norm keeps its statistics."""
-        return Density(self.model, batch_statistics=not self.start.is_trained)
+        """The density over all other sites. A trained batch norm keeps its statistics."""
+        return Density(self.model, self.held, batch_statistics=not self.start.is_trained)
 
     @cached_property
     def some_rows(self) -> Batch:

@@ -1,0 +1,39 @@
+"""Empirical Bayes: settle a statistical model's ``pyro.param`` sites before its latents.
+
+Chains, Laplace and IVON begin at the joint mode, which is no place for such points. There the scale
+of some group effects is zero, or without limit if it multiplies them, and the noise lacks what the
+effects have fitted. The ELBO bounds the marginal likelihood, which has none of these faults
+(variational EM; Neal and Hinton, 1998). The bound is tight only if its Gaussian fits.
+"""
+
+from dataclasses import replace
+
+from bayesnets.infer.method import Method
+from bayesnets.infer.methods.ivon import IVON
+from bayesnets.infer.methods.laplace import Laplace
+from bayesnets.infer.methods.svi.method import SVI
+from bayesnets.infer.problem import Problem
+from bayesnets.infer.start import flattened
+from bayesnets.model.symmetry import is_network
+from bayesnets.posterior.checks.report import Finding
+
+
+def with_points_held(problem: Problem, method: Method) -> Problem:
+    """Return the problem over the latent sites alone, if the method would need a joint mode."""
+    density, start = problem.density, problem.start
+    holds = method.samples or (isinstance(method, Laplace | IVON) and method.steps != 0)
+    if not (holds and 0 < density.latent_size < density.size) or is_network(problem.model):
+        return problem
+    if start.is_trained or start.resumes_0_1 or not problem.model.structure.is_repeatable:
+        return problem
+    trial = replace(problem, findings={})
+    found = SVI(batch_size=getattr(method, "batch_size", None), draws=2)(trial)
+    trouble = (
+        f"The point estimates {list(found.points)} may be far off, since they come from a Gaussian "
+        "that does not fit this posterior. Give them priors, with pyro.sample in place of "
+        "pyro.param, and use method='nuts'."
+    )
+    flaws = sum(bool(finding.problem) for finding in trial.findings.values())
+    problem.note(Finding.at_most("flaws of the Gaussian that set the points", flaws, 0, trouble))
+    theta = flattened(density, found.centre | found.points, problem.some_rows, density.start)
+    return replace(problem, held=density.holding_points(theta).held)
