@@ -8,11 +8,11 @@ from torch import Tensor
 from bayesnets.compiler.frames import Frame, in_frame
 from bayesnets.errors import DivergenceError
 from bayesnets.infer import batch_norm, collect
-from bayesnets.infer.optimiser import Objective, Training, fit_likelihood, minimise
+from bayesnets.infer.optimiser import Objective, Training, fit_likelihood
 from bayesnets.infer.precision import advice_on_precision
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import jittered
-from bayesnets.infer.tuning import Tuning
+from bayesnets.infer.tuning import Tuning, mode_to_hold
 from bayesnets.infer.whitening import FEWEST_STEPS, whiten_if_cheap
 from bayesnets.limits import check_fits
 from bayesnets.model.density import Density
@@ -49,8 +49,7 @@ def begin_chains(
             theta = fit_likelihood(problem, density, theta).thetas[0]
         else:
             budget = (steps or 500) if problem.start.is_warm else None
-            training = Training("start", budget, batch_size)
-            theta = minimise(problem, Objective.mode(density), [theta], training).thetas[0]
+            theta = mode_to_hold(problem, theta, Training("start", budget, batch_size))
         if not problem.start.is_warm:
             starts = [jittered(density, theta, problem.seed / "start" / n) for n in range(chains)]
         density = batch_norm.frozen_at(problem, density, theta).holding_points(theta)

@@ -93,11 +93,7 @@ class Choice:
         if self.may_tune and is_tunable_classifier(*situation):
             return Ensemble()  # on few labels it is mostly as good as a sampler, and quicker
         if self._affords_chains(work := self._work(len(self.data))):
-            if (
-                self.may_tune
-                and is_open(*situation)
-                and are_repeated(spelled_out(self.data.everything()))
-            ):
+            if self.may_tune and is_open(*situation) and self._would_lose_the_noise():
                 return Ensemble()
             is_quick = work <= _WORK_FOR_LONG_CHAINS
             return MCLMC() if is_quick else MCLMC(chains=4, warmup=1000, thin=10)
@@ -106,6 +102,11 @@ class Choice:
         has_one_mode = not is_deep(self.model)  # where all members would meet
         may_expand = has_one_mode or len(self.data) <= _MANY_ROWS
         return Laplace() if may_expand and self._suits_laplace() else Ensemble()
+
+    def _would_lose_the_noise(self) -> bool:
+        """Chains do if rows repeat, or if point estimates have learned the rows before them."""
+        has_points = self._density.latent_size < self._density.size
+        return has_points or are_repeated(spelled_out(self.data.everything()))
 
     def _work(self, uses: int) -> int:
         """Estimate the cost of a gradient that uses each weight so often."""

@@ -28,7 +28,8 @@ from bayesnets.runtime.data import Data, Stream, Table
 _FEWEST_STEPS = 300  # a shorter run is one of a series, or a trial, and checks would slow it
 _MORE_DRAWS = 32  # with fewer, a wide posterior would seem to cover too little
 # An exact posterior may pass through its rows too, and is honest between them, unless they
-# repeat. Minibatch chains begin at an overfitted mode, which they leave less well.
+# repeat, or point estimates have learned them first. Minibatch chains begin at an overfitted mode,
+# which they leave less well.
 _EXPLORE_THE_NOISE = ("nuts", "hmc", "mclmc")
 _EXPLORE_THE_WEIGHTS = (*_EXPLORE_THE_NOISE, "sghmc")
 _OF_A_POOR_FIT = (
@@ -110,11 +111,12 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
                 break
         is_repeated = is_repeated and seen.may_memorise
         is_held_out = bool(problem.settled) or problem.validation is not None
-        if is_repeated or result.method not in _EXPLORE_THE_NOISE:
+        explores = "" if is_repeated or result.points else result.method
+        if explores not in _EXPLORE_THE_NOISE:
             findings += (found := collapse.check_noise(seen, is_held_out, is_repeated))
             if not any(finding.problem for finding in found):
                 findings += collapse.check_residuals(seen, is_held_out)
-        if is_repeated or result.method not in _EXPLORE_THE_WEIGHTS:
+        if explores not in _EXPLORE_THE_WEIGHTS:
             findings += collapse.check_confidence(seen, is_held_out, is_repeated)
     return findings
 

@@ -121,6 +121,11 @@ def spread_of(model: BNN) -> Tensor | float:
     return 1.0 if spread is None else spread
 
 
+def default_of(model: BNN, name: str, value: Tensor) -> Weight:
+    """Return a weight with the centre and the scale that keep a signal alive."""
+    return Weight.of(name, value, dict(model.net.named_modules())[name.rpartition(".")[0]])
+
+
 def sample_weights(model: BNN) -> dict[str, Tensor]:
     """Make a statement for each trainable weight, and return the values by name."""
     weights: dict[str, Any] = {}

@@ -9,10 +9,11 @@ training along a ``path.py``, and ``Tuning`` then trains for good, with any ``he
 noise at its level. For classes, ``prior.py`` first centres the prior on an ``anchor.py``, gives its
 ``slopes.py`` a width by each column's ``relevance.py``, and settles a sampler's. For counts, it
 centres only the output. For a regression that is nearly a ``plane.py``, it narrows the first
-``layers.py``.
+``layers.py``. Weights that have no prior get a ``decay.py``, and are a sampler's ``points.py``.
 """
 
 from bayesnets.infer.tuning.final import Tuning
+from bayesnets.infer.tuning.points import mode_to_hold
 from bayesnets.infer.tuning.scope import is_tunable
 
-__all__ = ["Tuning", "is_tunable"]
+__all__ = ["Tuning", "is_tunable", "mode_to_hold"]

@@ -18,8 +18,7 @@ from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import initial
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch, parts
-from bayesnets.nn.bnn import BNN
-from bayesnets.nn.priors import Weight
+from bayesnets.nn.bnn import BNN, default_of
 from bayesnets.runtime.seeds import Seed
 
 
@@ -55,7 +54,7 @@ def level_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
     density = problem.density
     values = density.split(initial(density, problem.seed / "anchor"))
     ours = model.unstated & density.sites.keys()
-    values |= {name: _weight(model, name, density).centre + 0 * values[name] for name in ours}
+    values |= {n: default_of(model, n, values[n]).centre + 0 * values[n] for n in ours}
     held = [name for name, value in values.items() if name not in ours or value.ndim > 1]
     biases = density.holding(held, density.flatten(values))
     found = biases.split(_fitted(biases, biases.flatten(values), problem.data.everything()))
@@ -64,7 +63,7 @@ def level_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
 
 def draw(model: BNN, name: str, density: Density, seed: Seed) -> Tensor:
     """Draw a weight at the size that keeps a signal alive. A normalisation's gain stays at 1."""
-    value = (weight := _weight(model, name, density)).value
+    value = (weight := default_of(model, name, density.sites[name].start)).value
     noise = (seed / name).normal(value.numel(), like=value).view_as(value)
     return torch.full_like(value, weight.centre) if weight.centre else weight.scale * noise
 
@@ -74,11 +73,6 @@ def log_odds(density: Density, values: Mapping[str, Tensor], rows: Batch) -> Ten
     labels = density.replay(density.flatten(values), rows).observation.distribution
     logits = labels.logits
     return logits if isinstance(labels, Bernoulli) else logits - logits.roll(1, -1)
-
-
-def _weight(model: BNN, name: str, density: Density) -> Weight:
-    layer = dict(model.net.named_modules())[name.rpartition(".")[0]]
-    return Weight.of(name, density.sites[name].start, layer)
 
 
 @torch.no_grad()

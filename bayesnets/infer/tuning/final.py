@@ -19,6 +19,7 @@ from bayesnets.infer.optimiser import (
 )
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
+from bayesnets.infer.tuning.decay import decayed
 from bayesnets.infer.tuning.head import shift_to
 from bayesnets.infer.tuning.path import ARRIVAL, Path, rescored, states_at, step_along
 from bayesnets.infer.tuning.plane import INPUT_SPREAD
@@ -125,4 +126,5 @@ class Tuning:
         if not (score := self.score):
             return loss
         fixed = self.problem.rows.new_tensor(weight)
-        return lambda theta, tick, own: loss(theta, rescored(tick, score, fixed, []), own)
+        whole = decayed(loss, self.problem, self.objective.density)
+        return lambda theta, tick, own: whole(theta, rescored(tick, score, fixed, []), own)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bayesnets.infer.optimiser import AdamState, Objective, Pace, adam, cosine, ramp
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.tuning.decay import decayed
 from bayesnets.infer.tuning.scores import Score, padded
 from bayesnets.model.density import RescoredBatch
 from bayesnets.model.observation import Observation
@@ -72,6 +73,7 @@ def step_along(
     path: Path, problem: Problem, objective: Objective, score: Score, pace: Pace
 ) -> Step:
     """Return Adam's step on the objective with its rows rescored, which adds to the sums."""
+    whole = decayed(objective.loss, problem, objective.density)
 
     def schedule(tick: Tick) -> Tensor:
         return pace.peak * ramp(tick) * (1 - path.decay * (1 - cosine(tick)))
@@ -85,7 +87,7 @@ def step_along(
             excess = path.excess(tick.fraction)
             batch = tick.batch._replace(weight=tick.batch.weight * member.shares[row])
             tick = rescored(tick._replace(batch=batch), score, path.end * excess, seen)
-            return objective.loss(theta, tick, member.own) / excess
+            return whole(theta, tick, member.own) / excess
 
         state, records = adam(loss, problem.rows, schedule, pace.boost)(state, tick)
         powers = torch.stack([torch.ones_like(seen[0]), seen[0], seen[0].square()], 1)

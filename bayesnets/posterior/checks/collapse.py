@@ -132,7 +132,7 @@ def check_noise(seen: TrainingRows, is_held_out: bool, is_repeated: bool) -> lis
     cause, cure = "The learned noise has collapsed", "Pass validation rows, state the noise"
     if is_stated := isinstance(seen.family, LocationScale) and not seen.learns_noise:
         cause, cure = "The stated noise seems too small", "Raise it, leave it to be learned"
-    cure += ", or use method='mclmc'"
+    cure += f", or {_sampling(seen)}"
     if is_repeated:
         cure = (
             "Copies of a row, and weights above 1, count as exact repeats of a measurement. Drop "
@@ -168,7 +168,7 @@ def check_residuals(seen: TrainingRows, is_held_out: bool) -> list[Finding]:
     trouble = (
         "The network seems to have learned its rows' noise: their residuals and the draws' spread "
         f"make up only {share:.0%} of its variance, so new rows will miss their intervals. Narrow "
-        "the prior or leave it to be tuned, pass validation rows, or use method='mclmc'."
+        f"the prior or leave it to be tuned, pass validation rows, or {_sampling(seen)}."
     )
     return [
         Finding.at_least("share of the noise that is admitted", share, _LEAST_ADMITTED, trouble)
@@ -279,6 +279,12 @@ def check_tails(seen: TrainingRows) -> list[Finding]:
         "skewed columns and targets, or use the likelihood StudentT."
     )
     return [Finding.at_most("gain from heavy tails", gain, 1, trouble)]
+
+
+def _sampling(seen: TrainingRows) -> str:
+    """Return that cure for overfitting, which it is not while point estimates can overfit."""
+    has_points = not all(site.is_latent for site in seen.model.sites.values())
+    return "give every unknown a prior and " * has_points + "use method='mclmc'"
 
 
 def _limit(seen: TrainingRows, value: float, strict: float, lenient: float) -> float:
