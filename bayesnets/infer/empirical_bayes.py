@@ -1,4 +1,4 @@
-"""Empirical Bayes: settle a statistical model's ``pyro.param`` sites before its latents.
+"""Empirical Bayes: settle a model's ``pyro.param`` sites before its latents.
 
 Chains, Laplace and IVON begin at the joint mode, which is no place for such points. There the scale
 of some group effects is zero, or without limit if it multiplies them, and the noise lacks what the
@@ -14,26 +14,39 @@ from bayesnets.infer.methods.laplace import Laplace
 from bayesnets.infer.methods.svi.method import SVI
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import flattened
+from bayesnets.infer.whitening import FEWEST_STEPS
+from bayesnets.model.sites import Site, is_unconstrained
 from bayesnets.model.symmetry import is_network
 from bayesnets.posterior.checks.report import Finding
 
 
 def with_points_held(problem: Problem, method: Method) -> Problem:
-    """Return the problem over the latent sites alone, if the method would need a joint mode."""
-    density, start = problem.density, problem.start
-    holds = method.samples or (isinstance(method, Laplace | IVON) and method.steps != 0)
-    if not (holds and 0 < density.latent_size < density.size) or is_network(problem.model):
-        return problem
-    if start.is_trained or start.resumes_0_1 or not problem.model.structure.is_repeatable:
+    """Return the problem with those sites held: of a network's, only any scales."""
+    density, is_small = problem.density, not is_network(problem.model)
+    points = density.names(lambda site: not site.is_latent and (is_small or _may_be_scale(site)))
+    if not (points and density.latent_size and _seeks_joint_mode(problem, method)):
         return problem
     trial = replace(problem, findings={})
     found = SVI(batch_size=getattr(method, "batch_size", None), draws=2)(trial)
     trouble = (
-        f"The point estimates {list(found.points)} may be far off, since they come from a Gaussian "
-        "that does not fit this posterior. Give them priors, with pyro.sample in place of "
-        "pyro.param, and use method='nuts'."
+        f"The point estimates {points} may be far off, since they come from a Gaussian that does "
+        "not fit this posterior. Give them priors, with pyro.sample in place of pyro.param, and "
+        "use method='nuts'."
     )
     flaws = sum(bool(finding.problem) for finding in trial.findings.values())
     problem.note(Finding.at_most("flaws of the Gaussian that set the points", flaws, 0, trouble))
     theta = flattened(density, found.centre | found.points, problem.some_rows, density.start)
-    return replace(problem, held=density.holding_points(theta).held)
+    return replace(problem, held=density.holding(points, theta).held)
+
+
+def _may_be_scale(site: Site) -> bool:
+    return not site.is_weight and (site.start.numel() == 1 or not is_unconstrained(site.support))
+
+
+def _seeks_joint_mode(problem: Problem, method: Method) -> bool:
+    start = problem.start
+    if start.is_trained or start.resumes_0_1 or not problem.model.structure.is_repeatable:
+        return False
+    if isinstance(method, Laplace | IVON):  # a short run never gets there
+        return method.steps is None or method.steps >= FEWEST_STEPS
+    return method.samples

@@ -9,7 +9,7 @@ from scipy import optimize, stats
 from torch.distributions import constraints
 
 import bayesnets as bn
-from tests.problems import fit, method
+from tests.problems import fit, method, seeded
 
 GROUPS, EACH = 30, 4
 RNG = np.random.default_rng(0)
@@ -53,6 +53,24 @@ def test_scales_take_their_marginal_maximum_and_the_effects_shrink_by_it(name, i
     means = variance * Y.reshape(GROUPS, EACH).sum(1) / within**2
     np.testing.assert_allclose(draws.mean(0), means, atol=0.25 * variance**0.5)
     assert draws.var(0).mean() == pytest.approx(variance, rel=0.1)
+
+
+def test_a_scale_beside_a_network_does_not_collapse():
+    rng = np.random.default_rng(0)
+    x, group = rng.normal(size=(600, 2)), rng.integers(150, size=600)
+    y = np.sin(x[:, 0]) + 0.5 * rng.normal(size=150)[group] + 0.7 * rng.normal(size=600)
+    net = seeded(bn.nn.MLP, 2, (6,), 1, activation="tanh")
+
+    def mixed(x, y=None):
+        with pyro.plate("groups", 150):
+            effect = pyro.sample("effect", dist.Normal(0.0, scale("between")))
+        mean = pyro.module("net", net)(x["columns"])[:, 0] + effect[x["group"]]
+        with pyro.plate("rows", len(mean)):
+            pyro.sample("y", dist.Normal(mean, scale("within")), obs=y)
+
+    points = fit(mixed, {"columns": x, "group": group}, y, method="laplace").points
+    assert float(points["between"]) == pytest.approx(0.5, abs=0.1)
+    assert float(points["within"]) == pytest.approx(0.7, abs=0.05)
 
 
 def test_points_that_a_poor_gaussian_has_set_are_warned_of():
