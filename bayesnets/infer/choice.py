@@ -28,8 +28,8 @@ from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch, row_size
 from bayesnets.model.shortcuts import FAILURES
-from bayesnets.model.sites import Role, is_unconstrained
-from bayesnets.model.symmetry import is_deep, is_network
+from bayesnets.model.sites import Role, Site, is_unconstrained
+from bayesnets.model.symmetry import is_deep, is_hierarchical, is_network
 from bayesnets.process import seeded
 from bayesnets.runtime.data import Data, Table
 from bayesnets.runtime.seeds import Seed
@@ -65,7 +65,7 @@ class Choice:
             if self.model.has_rows or not kept.needs_rows:
                 return kept
         has_weights = any(site.is_weight for site in sites)
-        if not any(site.is_latent and is_unconstrained(site.support) for site in sites):
+        if not any(site.is_latent and not _may_be_noise(site) for site in sites):
             if has_weights:  # with no prior on them, only separate runs can disagree
                 return Ensemble()
             if not self._density.latent_size:
@@ -97,8 +97,11 @@ class Choice:
                 return Ensemble()
             is_quick = work <= _WORK_FOR_LONG_CHAINS
             return MCLMC() if is_quick else MCLMC(chains=4, warmup=1000, thin=10)
-        if not self.model.has_rows:
-            return SVI()
+        has_modules = any(site.is_weight for site in self.model.sites.values())
+        if not self.model.has_rows or (
+            has_modules and is_hierarchical(self.model, self.model.sites)
+        ):
+            return SVI()  # at a joint mode, the scale of group effects is zero or without limit
         has_one_mode = not is_deep(self.model)  # where all members would meet
         may_expand = has_one_mode or len(self.data) <= _MANY_ROWS
         return Laplace() if may_expand and self._suits_laplace() else Ensemble()
@@ -158,3 +161,7 @@ class Choice:
     @cached_property
     def _rows(self) -> Batch:
         return next(self.data.sweep(2 if self.model.shortcuts.minibatches else len(self.data)))
+
+
+def _may_be_noise(site: Site) -> bool:
+    return not is_unconstrained(site.support) and (site.is_builtin or site.start.numel() <= 10)

@@ -1,24 +1,37 @@
 """Models whose sites the data cannot identify, because many values make one and the same model."""
 
-from bayesnets.model.bound import BoundModel
-from bayesnets.model.provenance import HIDDEN_LAYER
-from bayesnets.model.replay import Replay
-from bayesnets.model.sites import Role, core_of
+from collections.abc import Collection
 
-_ACTIVATIONS = {"tanh", "relu", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", HIDDEN_LAYER}
+from bayesnets.model.bound import BoundModel
+from bayesnets.model.provenance import ACTIVATIONS, HIDDEN_LAYER
+from bayesnets.model.replay import Replay
+from bayesnets.model.sites import Role, core_of, is_unconstrained
+
 _SUMS = {"logsumexp", "logaddexp"}
 
 
 def is_network(model: BoundModel) -> bool:
     """Tell whether predictions are all that counts: it is deep, or one wide layer."""
-    size, matrices = _counts(model)
-    return is_deep(model) or (matrices > 0 and size > 300)
+    weights = sum(site.start.numel() for site in model.sites.values() if site.is_weight)
+    return is_deep(model) or (_counts(model)[1] > 0 and weights > 300)
 
 
 def is_deep(model: BoundModel) -> bool:
     """Tell whether there are hidden layers, and with them many modes and long trajectories."""
     size, matrices = _counts(model)
-    return size > 10 and (matrices > 1 or not _ACTIVATIONS.isdisjoint(model.structure.calls))
+    signs = {HIDDEN_LAYER, *(ACTIVATIONS if has_frozen_layers(model) else ())}
+    return size > 10 and (matrices > 1 or not signs.isdisjoint(model.structure.calls))
+
+
+def has_frozen_layers(model: BoundModel) -> bool:
+    """Tell whether some of the modules' matrices are constants."""
+    return any(tensor.ndim > 1 for tensor in model.constants.values())
+
+
+def is_hierarchical(model: BoundModel, sites: Collection[str]) -> bool:
+    """Tell whether, of these sites, a plate of latents may share a scale, as group effects do."""
+    has_scale = not all(is_unconstrained(model.sites[name].support) for name in sites)
+    return has_scale and not model.plates.keys().isdisjoint(sites)
 
 
 def is_mixture(model: BoundModel, replay: Replay) -> bool:

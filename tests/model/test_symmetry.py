@@ -1,0 +1,77 @@
+"""Which models count as networks. The others are whitened, and each of their sites is checked."""
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import dropout
+
+from tests.problems import fit, method, seeded
+
+X = np.random.default_rng(0).normal(size=(20, 4))
+MEANS = {
+    "a layer": (True, lambda x, w, v: (x @ w).tanh() @ v),
+    "a layer, summed": (True, lambda x, w, v: ((x @ w).relu() * v).sum(-1)),
+    "a layer, reshaped": (True, lambda x, w, v: dropout((x @ w).relu(), 0.0).flatten(1) @ v),
+    "a layer, by einsum": (True, lambda x, w, v: torch.einsum("nh,h->n", (x @ w).tanh(), v)),
+    "hinges in the data": (False, lambda x, w, v: x.relu() @ v + x @ w[0]),
+    "a bounded coefficient": (False, lambda x, w, v: v[0].tanh() * (x @ w[0])),
+    "a saturating dose": (False, lambda x, w, v: v[0] * (v[1] * x[:, 0]).tanh() + x @ w[0]),
+    "a link": (False, lambda x, w, v: (x @ w @ v).relu()),
+}
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_an_activation_makes_a_network_only_if_its_units_are_learned_and_then_mixed(name):
+    is_network, mean = MEANS[name]
+
+    def model(x, y=None):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([4, 4]).to_event(2))
+        v = pyro.sample("v", dist.Normal(0.0, 1.0).expand([4]).to_event(1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(mean(x, w, v), 1.0), obs=y)
+
+    chains = method("hmc", chains=2, warmup=2, draws=30, leapfrogs=1)
+    checks = fit(model, X, X[:, 0], method=chains, engine="eager").check().table.index
+    assert ("R-hat of 'v'" not in checks) == is_network
+
+
+def test_a_hinge_in_calendar_years_gets_its_exact_posterior():
+    rng = np.random.default_rng(0)
+    x = np.c_[2010 + 6 * rng.normal(size=300), rng.normal(size=(300, 9))]
+    y = 0.05 * (x[:, 0] - 2010) + 0.1 * (x[:, 0] - 2012).clip(0) + rng.normal(size=300)
+
+    def design(x):
+        return torch.cat([torch.ones_like(x[:, :1]), (x[:, :1] - 2012).relu(), x], 1)
+
+    def model(x, y=None):
+        slopes = pyro.sample("slopes", dist.Normal(0.0, 100.0).expand([12]).to_event(1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(design(x) @ slopes, 1.0), obs=y)
+
+    columns = design(torch.tensor(x)).numpy()
+    covariance = np.linalg.inv(columns.T @ columns + np.eye(12) / 100**2)
+    mean, sd = covariance @ columns.T @ y, np.sqrt(covariance.diagonal())
+    draws = np.asarray(fit(model, x, y).draws["slopes"])
+    np.testing.assert_allclose((draws.mean(0) - mean) / sd, 0, atol=0.2)
+    np.testing.assert_allclose(draws.std(0), sd, rtol=0.15)
+
+
+def test_a_small_layer_beside_many_positive_effects_is_sampled():
+    rng, layer = np.random.default_rng(0), seeded(nn.Linear, 1, 1)
+    x = {"dose": rng.normal(size=(1600, 1)), "group": np.arange(1600) % 400}
+    y = rng.poisson(rng.gamma(3, 1 / 3, 400)[x["group"]] * np.exp(0.3 * x["dose"][:, 0]))
+
+    def frailty(x, y=None):
+        with pyro.plate("groups", 400):
+            effect = pyro.sample("effect", dist.Gamma(3.0, 3.0))
+        rate = pyro.module("layer", layer)(x["dose"])[:, 0].exp() * effect[x["group"]]
+        with pyro.plate("rows", len(rate)):
+            pyro.sample("y", dist.Poisson(rate), obs=y)
+
+    posterior = fit(frailty, x, y)
+    exposure = np.bincount(x["group"], np.exp(0.3 * x["dose"][:, 0]))
+    sd = np.sqrt(3 + np.bincount(x["group"], y)) / (3 + exposure)  # of the conjugate Gamma
+    np.testing.assert_allclose(np.asarray(posterior.draws["effect"]).std(0), sd, rtol=0.2)
