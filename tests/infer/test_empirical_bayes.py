@@ -55,22 +55,41 @@ def test_scales_take_their_marginal_maximum_and_the_effects_shrink_by_it(name, i
     assert draws.var(0).mean() == pytest.approx(variance, rel=0.1)
 
 
-def test_a_scale_beside_a_network_does_not_collapse():
+@pytest.mark.parametrize("is_attribute", [False, True])
+def test_a_scale_beside_a_network_does_not_collapse(is_attribute):
     rng = np.random.default_rng(0)
     x, group = rng.normal(size=(600, 2)), rng.integers(150, size=600)
     y = np.sin(x[:, 0]) + 0.5 * rng.normal(size=150)[group] + 0.7 * rng.normal(size=600)
     net = seeded(bn.nn.MLP, 2, (6,), 1, activation="tanh")
+    net.log_scale = torch.nn.Parameter(torch.tensor(0.0), requires_grad=is_attribute)
 
     def mixed(x, y=None):
+        pyro.module("net", net)
+        between = net.log_scale.exp() if is_attribute else scale("between")
         with pyro.plate("groups", 150):
-            effect = pyro.sample("effect", dist.Normal(0.0, scale("between")))
-        mean = pyro.module("net", net)(x["columns"])[:, 0] + effect[x["group"]]
+            effect = pyro.sample("effect", dist.Normal(0.0, between))
+        mean = net(x["columns"])[:, 0] + effect[x["group"]]
         with pyro.plate("rows", len(mean)):
             pyro.sample("y", dist.Normal(mean, scale("within")), obs=y)
 
     points = fit(mixed, {"columns": x, "group": group}, y, method="laplace").points
-    assert float(points["between"]) == pytest.approx(0.5, abs=0.1)
+    between = points["net$$$log_scale"].exp() if is_attribute else points["between"]
+    assert float(between) == pytest.approx(0.5, abs=0.1)
     assert float(points["within"]) == pytest.approx(0.7, abs=0.05)
+
+
+def test_a_covariance_that_hides_what_a_mean_field_leaves_out_is_warned_of():
+    def pairs(y):
+        root = pyro.param("root", torch.eye(2), constraint=constraints.lower_cholesky)
+        with pyro.plate("groups", len(y)):
+            pair = pyro.sample("pair", dist.MultivariateNormal(torch.zeros(2), scale_tril=root))
+            pyro.sample("y", dist.Normal(pair, 0.7).to_event(1), obs=y)
+
+    rng = np.random.default_rng(0)
+    y = rng.multivariate_normal([0, 0], [[1.49, 0.8], [0.8, 1.49]], size=400)
+    with pytest.warns(bn.errors.ConvergenceWarning, match="point estimates .* may be far off"):
+        root = bn.fit(pairs, args=(y,), method="laplace", seed=0, progress=False).points["root"]
+    assert (root @ root.T)[0, 1] < np.mean(y.prod(1)) - 0.1
 
 
 def test_points_that_a_poor_gaussian_has_set_are_warned_of():

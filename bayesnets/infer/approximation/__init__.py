@@ -6,5 +6,6 @@
 
 from bayesnets.infer.approximation.checks import check_approximation, check_guide, check_members
 from bayesnets.infer.approximation.importance import PARETO_K
+from bayesnets.infer.approximation.newton import MISS
 
-__all__ = ["PARETO_K", "check_approximation", "check_guide", "check_members"]
+__all__ = ["MISS", "PARETO_K", "check_approximation", "check_guide", "check_members"]

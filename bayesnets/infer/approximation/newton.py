@@ -16,6 +16,7 @@ from bayesnets.model.density import Density
 from bayesnets.posterior.checks.report import Finding
 from bayesnets.posterior.draws import FactoredNormal
 
+MISS = "miss of a Newton step, in sds"
 _MOST_MISS = 0.45  # as from an sd that is a third too small, or a correlation of 0.56
 
 
@@ -35,4 +36,4 @@ def misses(problem: Problem, density: Density, gaussian: FactoredNormal, count: 
 def finding(by_draw: Tensor, trouble: str) -> Finding:
     """Return the verdict on the latent whose steps miss most."""
     worst = by_draw.abs().mean(0).max()
-    return Finding.at_most("miss of a Newton step, in sds", worst, _MOST_MISS, trouble)
+    return Finding.at_most(MISS, worst, _MOST_MISS, trouble)
