@@ -229,12 +229,12 @@ def fit(
 
 def _solve(problem: Problem, method: Method) -> FitResult:
     """Run the method. Only a loader, or a model with noise of its own, borrows the generator."""
-    problem = problem.with_only(problem.model.sites)
+    whole, problem = problem, problem.with_only(problem.model.sites)
     model = problem.model
     is_pure = model.structure.is_repeatable and isinstance(problem.data, Table)
     with nullcontext() if is_pure else (problem.seed / "method").as_default(model.device):
         problem = with_points_held(problem, method)
-        return examined(problem, method, method(problem))
+        return examined(problem, method, method(problem), whole)
 
 
 def _some_draws(model: BoundModel, result: FitResult) -> list[dict[str, torch.Tensor]]:

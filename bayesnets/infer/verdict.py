@@ -13,9 +13,10 @@ from bayesnets.infer.method import Method
 from bayesnets.infer.precision import advice_on_precision
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tallies import spelled_out
+from bayesnets.infer.unbridled import check_unbridled
 from bayesnets.infer.whitening import OTHER_MODES
 from bayesnets.model.inputs import Batch
-from bayesnets.model.symmetry import is_network
+from bayesnets.model.symmetry import has_frozen_layers, is_network
 from bayesnets.posterior.checks import collapse
 from bayesnets.posterior.checks.kin import check_kin
 from bayesnets.posterior.checks.mixing import check_chains
@@ -28,8 +29,8 @@ from bayesnets.runtime.data import Data, Stream, Table
 _FEWEST_STEPS = 300  # a shorter run is one of a series, or a trial, and checks would slow it
 _MORE_DRAWS = 32  # with fewer, a wide posterior would seem to cover too little
 # An exact posterior may pass through its rows too, and is honest between them, unless they
-# repeat, or point estimates have learned them first. Minibatch chains begin at an overfitted mode,
-# which they leave less well.
+# repeat, or point estimates or frozen layers have learned them first. Minibatch chains begin at an
+# overfitted mode, which they leave less well.
 _EXPLORE_THE_NOISE = ("nuts", "hmc", "mclmc")
 _EXPLORE_THE_WEIGHTS = (*_EXPLORE_THE_NOISE, "sghmc")
 _OF_A_POOR_FIT = (
@@ -42,8 +43,11 @@ _OF_A_POOR_FIT = (
 
 
 @torch.no_grad()
-def examined(problem: Problem, method: Method, result: FitResult) -> FitResult:
-    """Return the result with its findings: the method's own, and those that apply to any."""
+def examined(problem: Problem, method: Method, result: FitResult, whole: Problem) -> FitResult:
+    """Return the result with its findings: the method's own, and those that apply to any.
+
+    ``whole`` is the problem before any frozen layers were run once and for all.
+    """
     result, findings = replace(result, method=method.name), []
     if result.stats:
         depth = getattr(method, "max_tree_depth", None)
@@ -58,7 +62,11 @@ def examined(problem: Problem, method: Method, result: FitResult) -> FitResult:
         advised = first + advice_on_precision(problem)
         findings = [f._replace(problem=advised) if f.problem == first else f for f in findings]
     if problem.model.has_rows:
-        findings += _on_training_rows(problem, result)
+        # A frozen base may have been trained on these very rows, which only their columns show.
+        findings += _on_training_rows(whole if is_table(whole.some_rows.x) else problem, result)
+    is_judged = any(f.problem or f.check == collapse.CLAIMED_ERROR for f in findings)
+    if _is_long(problem, result) and not is_judged:
+        findings += check_unbridled(problem, result)
     if problem.validation:
         findings += _on_validation_rows(problem, result, problem.validation.rows)
     return replace(result, findings=findings)
@@ -73,7 +81,7 @@ def warn_of_problems(result: FitResult) -> None:
 def _seen_of(problem: Problem, result: FitResult) -> tuple[TrainingRows, bool]:
     """Return the training rows to examine, and whether a network's rows repeat."""
     model, data, rows = problem.model, problem.data, problem.some_rows
-    has_columns = _is_long(result) and is_table(rows.x) and model.shortcuts.minibatches
+    has_columns = _is_long(problem, result) and is_table(rows.x) and model.shortcuts.minibatches
     # A fit of a trained network reads its loader so seldom that one more pass would be felt.
     may_gather = len(data) <= MOST_MEMORISED and not problem.start.is_trained
     if has_columns and may_gather and isinstance(data, Stream):
@@ -99,7 +107,7 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
     seen, is_repeated = _seen_of(problem, result)
     rows, is_shuffled = len(seen.rows.y), isinstance(seen.data, Table)
     findings = collapse.check_reach(seen, is_shuffled)
-    if not _is_long(result) or rows < 2 or any(finding.problem for finding in findings):
+    if not _is_long(problem, result) or rows < 2 or any(finding.problem for finding in findings):
         return findings
     if not result.stats:
         findings += collapse.check_members(seen)
@@ -111,7 +119,8 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
                 break
         is_repeated = is_repeated and seen.may_memorise
         is_held_out = bool(problem.settled) or problem.validation is not None
-        explores = "" if is_repeated or result.points else result.method
+        is_given = result.points or has_frozen_layers(problem.model)
+        explores = "" if is_repeated or is_given else result.method
         if explores not in _EXPLORE_THE_NOISE:
             findings += (found := collapse.check_noise(seen, is_held_out, is_repeated))
             if not any(finding.problem for finding in found):
@@ -122,7 +131,9 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
 
 
 def _on_validation_rows(problem: Problem, result: FitResult, data: Data) -> list[Finding]:
-    is_cheap = _is_long(result) and is_table(problem.some_rows.x) and isinstance(data, Table)
+    is_cheap = (
+        _is_long(problem, result) and is_table(problem.some_rows.x) and isinstance(data, Table)
+    )
     if not (is_cheap and problem.model.shortcuts.minibatches):
         return []
     rows = next(data.shuffled(ROWS, problem.seed / "rows"))
@@ -131,7 +142,10 @@ def _on_validation_rows(problem: Problem, result: FitResult, data: Data) -> list
     return check_validation(TrainingRows(problem.model, result, rows, data, share, _MORE_DRAWS))
 
 
-def _is_long(result: FitResult) -> bool:
+def _is_long(problem: Problem, result: FitResult) -> bool:
+    """Tell whether checks are worth their time: after a long run, here or before the fit."""
+    if problem.start.is_trained and is_table(problem.some_rows.x):
+        return True
     return "loss" in result.history and result.history["loss"].shape[1] >= _FEWEST_STEPS
 
 

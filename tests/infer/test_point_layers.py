@@ -4,6 +4,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
+import torch
 from scipy import stats
 from torch import nn
 
@@ -60,3 +61,53 @@ def test_chains_under_a_hand_written_head_are_checked_for_overfitting(has_classe
     with pytest.warns(bn.errors.ConvergenceWarning, match=said):
         posterior = bn.fit(model, X[:ROWS], y[:ROWS], method=CHAINS, seed=0, progress=False)
     assert posterior.predict(X[ROWS:]).log_prob(y[ROWS:]).mean() < np.log(0.5)
+
+
+def overfitted(y, loss, outputs=1):
+    net = seeded(bn.nn.MLP, 4, (48, 48), outputs)
+    optimiser = torch.optim.Adam(net.parameters(), 0.01)
+    for _ in range(600):
+        optimiser.zero_grad()
+        loss(net(torch.tensor(X[:ROWS]).float()).squeeze(1), y).backward()
+        optimiser.step()
+    return net
+
+
+def test_a_frozen_base_that_has_learned_the_same_rows_is_warned_of():
+    net = overfitted(torch.tensor(Y[:ROWS]).float(), nn.MSELoss())
+    for weight in list(net.parameters())[:-2]:
+        weight.requires_grad_(False)
+    model = bn.BNN(net, bn.nn.Gaussian())
+    with pytest.warns(bn.errors.ConvergenceWarning, match="noise has collapsed"):
+        posterior = bn.fit(model, X[:ROWS], Y[:ROWS], method=CHAINS, seed=0, progress=False)
+    assert bn.analysis.interval_coverage(posterior.predict(X[ROWS:]), Y[ROWS:]) < 0.6
+
+
+def test_a_trained_classifier_is_checked_though_its_fit_takes_no_step():
+    labels = 1 * (Y + np.random.default_rng(1).normal(size=len(Y)) > 0)
+    net = overfitted(torch.tensor(labels[:ROWS]), nn.CrossEntropyLoss(), 2)
+    model = bn.BNN(net, bn.nn.Categorical())
+    with pytest.warns(bn.errors.ConvergenceWarning, match="by heart"):
+        posterior = bn.fit(model, X[:ROWS], labels[:ROWS], init="trained", seed=0, progress=False)
+    assert posterior.predict(X[ROWS:]).log_prob(labels[ROWS:]).mean() < np.log(0.5)
+
+
+@pytest.mark.parametrize("is_general", [False, True])
+def test_where_no_simple_model_applies_the_weights_without_a_prior_are_counted(is_general):
+    net, group = seeded(bn.nn.MLP, 4, (32, 32), 1), np.arange(ROWS) % 5
+
+    def mixed(columns, group, y=None):
+        effect = pyro.sample("effect", dist.Normal(0.0, 1.0).expand([5]).to_event(1))
+        noise = pyro.sample("noise", dist.HalfNormal(1.0))
+        mean = pyro.module("net", net)(columns)[:, 0] + effect[group]
+        with pyro.plate("rows", len(mean)):
+            pyro.sample("y", dist.Normal(mean, noise), obs=y)
+
+    def by_rows(x, y=None):
+        mixed(**x, y=y)
+
+    data = {"x": {"columns": X[:ROWS], "group": group}, "y": Y[:ROWS]}
+    model, data = (mixed, {"args": (X[:ROWS], group, Y[:ROWS])}) if is_general else (by_rows, data)
+    with pytest.warns(bn.errors.ConvergenceWarning, match="1,249 weights have no prior, for 80 "):
+        posterior = bn.fit(model, **data, method="svi", seed=0, progress=False)
+    assert posterior.draws["noise"].mean() < 0.2  # the truth is 0.4

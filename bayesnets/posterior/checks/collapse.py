@@ -22,6 +22,7 @@ from bayesnets.predictive.families import (
     Normal,
 )
 
+CLAIMED_ERROR = "a simple model's error over the claimed"
 _MANY_DRAWS, _FEWEST_ROWS = 100, 8
 _SLIGHT, _EXACT = 0.03, 0.003  # spreads, as shares of the targets'
 _LEAST_ADMITTED = 0.4
@@ -146,7 +147,7 @@ def check_noise(seen: TrainingRows, is_held_out: bool, is_repeated: bool) -> lis
         f"{cause}: the fit claims errors {ratio:.1f} times smaller than a simple model makes on "
         f"rows that it has not seen, so its intervals are likely far too narrow. {cure}."
     )
-    return [Finding.at_most("a simple model's error over the claimed", ratio, limit, trouble)]
+    return [Finding.at_most(CLAIMED_ERROR, ratio, limit, trouble)]
 
 
 def check_residuals(seen: TrainingRows, is_held_out: bool) -> list[Finding]:

@@ -140,7 +140,8 @@ class TrainingRows:
     @property
     def may_memorise(self) -> bool:
         """Whether there is a rival, and a network large enough to pass through every row."""
-        size = sum(site.start.numel() for site in self._sites)
+        tensors = *(site.start for site in self._sites), *self.model.constants.values()
+        size = sum(tensor.numel() for tensor in tensors)
         return size * self.share >= len(self.rows.y) and self.has_rival
 
     @cached_property
