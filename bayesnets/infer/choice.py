@@ -29,7 +29,7 @@ from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch, row_size
 from bayesnets.model.shortcuts import FAILURES
 from bayesnets.model.sites import Role, Site, is_unconstrained
-from bayesnets.model.symmetry import is_deep, is_hierarchical, is_network
+from bayesnets.model.symmetry import has_group_effects, is_deep, is_network
 from bayesnets.process import seeded
 from bayesnets.runtime.data import Data, Table
 from bayesnets.runtime.seeds import Seed
@@ -92,24 +92,24 @@ class Choice:
         situation = self.model.function, self._density, self.data, self.start
         if self.may_tune and is_tunable_classifier(*situation):
             return Ensemble()  # on few labels it is mostly as good as a sampler, and quicker
+        # At a joint mode, the scale of group effects is zero or without limit.
+        has_groups = has_group_effects(self.model)
+        if has_groups and self._has_points:
+            return SVI()
         if self._affords_chains(work := self._work(len(self.data))):
             if self.may_tune and is_open(*situation) and self._would_lose_the_noise():
                 return Ensemble()
             is_quick = work <= _WORK_FOR_LONG_CHAINS
             return MCLMC() if is_quick else MCLMC(chains=4, warmup=1000, thin=10)
-        has_modules = any(site.is_weight for site in self.model.sites.values())
-        if not self.model.has_rows or (
-            has_modules and is_hierarchical(self.model, self.model.sites)
-        ):
-            return SVI()  # at a joint mode, the scale of group effects is zero or without limit
+        if has_groups or not self.model.has_rows:
+            return SVI()
         has_one_mode = not is_deep(self.model)  # where all members would meet
         may_expand = has_one_mode or len(self.data) <= _MANY_ROWS
         return Laplace() if may_expand and self._suits_laplace() else Ensemble()
 
     def _would_lose_the_noise(self) -> bool:
         """Chains do if rows repeat, or if point estimates have learned the rows before them."""
-        has_points = self._density.latent_size < self._density.size
-        return has_points or are_repeated(spelled_out(self.data.everything()))
+        return self._has_points or are_repeated(spelled_out(self.data.everything()))
 
     def _work(self, uses: int) -> int:
         """Estimate the cost of a gradient that uses each weight so often."""
@@ -149,6 +149,10 @@ class Choice:
         except FAILURES:
             return False
         return not anatomy.parents and anatomy.count(anatomy.coupled) <= _MOST_TIED
+
+    @property
+    def _has_points(self) -> bool:
+        return self._density.latent_size < self._density.size
 
     @cached_property
     def _density(self) -> Density:

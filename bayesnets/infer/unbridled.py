@@ -4,6 +4,8 @@ That is so for a network beside group effects, or in a general model. Its latent
 to the residuals that the network has left.
 """
 
+from torch.distributions import Distribution
+
 from bayesnets.infer.problem import Problem
 from bayesnets.model.symmetry import is_deep
 from bayesnets.posterior.checks.report import Finding
@@ -23,9 +25,9 @@ def check_unbridled(problem: Problem, result: FitResult) -> list[Finding]:
     if not (weights and is_deep(problem.model)):
         return []
     observed = problem.density.replay(problem.density.start, rows).observations.values()
-    if not observed or any(site.distribution.support.is_discrete for site in observed):
+    seen = sum(site.value.numel() for site in observed if not _is_discrete(site.distribution))
+    if not (numbers := seen * len(problem.data) / len(rows.y)):
         return []
-    numbers = sum(site.value.numel() for site in observed) * len(problem.data) / len(rows.y)
     trouble = (
         f"{weights:,} weights have no prior, for {numbers:,.0f} observed numbers. They can learn "
         "those by heart, and then the noise and all intervals are far too small. Check the fit on "
@@ -33,3 +35,10 @@ def check_unbridled(problem: Problem, result: FitResult) -> list[Finding]:
     )
     check = "weights without a prior, for each number"
     return [Finding.at_most(check, weights / numbers, _MOST_WEIGHTS, trouble)]
+
+
+def _is_discrete(distribution: Distribution) -> bool:
+    try:
+        return bool(distribution.support and distribution.support.is_discrete)
+    except NotImplementedError:  # a user's own need not state its support
+        return False

@@ -7,17 +7,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bayesnets.model.layers import Layers
+from bayesnets.model.motifs import Motifs
 
 _TAKES_FORM_FROM_SECOND = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
-HIDDEN_LAYER = "a hidden layer"
-ACTIVATIONS = {"tanh", "relu", "leaky_relu", "elu", "selu", "gelu", "silu", "mish"}
-# These are more often links than activations, unless a matrix product reads their very result.
-_LINKS, _PRODUCTS = {"sigmoid", "softplus"}, {"matmul", "__matmul__", "mm", "mv", "linear"}
-_MIXES_UNITS = {
-    *_PRODUCTS,
-    *("bmm", "addmm", "addmv", "baddbmm", "einsum", "tensordot", "inner", "sum", "mean"),
-    *("conv1d", "conv2d", "conv3d"),
-}
 # These hand a tensor's numbers to Python, as values or as a shape, where nothing can follow them.
 _ESCAPES = {
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
@@ -32,8 +24,7 @@ class Provenance(Layers):
     Attributes
     ----------
     calls
-        The names of the functions that were called, and ``HIDDEN_LAYER`` if units that depend on a
-        site were activated and then mixed. A hinge in the data, or a bounded coefficient, is none.
+        The names of the functions that were called, and of the motifs that they made up.
     reads
         The leaf tensors that calls read, in order, but for those that come from ``"x"``.
     reads_before_dropout
@@ -52,7 +43,7 @@ class Provenance(Layers):
         self.activations: list[tuple[int, set[str]]] = []
         self.escaped: set[str] = set()
         self._sources = WeakIdKeyDictionary()  # an image's activations are too large to hold
-        self._linked, self._activated = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._motifs = Motifs(self.sources)
 
     def mark(self, tensors: Any, *sources: str) -> None:
         """Say where tensors come from. Whatever is computed from them inherits that."""
@@ -69,11 +60,10 @@ class Provenance(Layers):
         result = super().__torch_function__(func, types, args, kwargs)
         name, inputs = getattr(func, "__name__", ""), _tensors_in([args, kwargs])
         self.calls.add(name)
-        if HIDDEN_LAYER not in self.calls:
-            self._follow_units(name, inputs, _tensors_in([result]))
         if name in _ESCAPES:
             self.escaped |= self.sources(*inputs)
         if outputs := _tensors_in([args[0] if name == "__setitem__" else result]):
+            self.calls |= self._motifs.completed_by(name, inputs, outputs)
             self.reads.extend(t for t in inputs if t.is_leaf and "x" not in self.sources(t))
             if name.startswith("new_") or name.endswith("_like"):  # only the form is borrowed
                 inputs = inputs[1:]
@@ -85,17 +75,6 @@ class Provenance(Layers):
         while len(self.dropouts) > len(self.reads_before_dropout):
             self.reads_before_dropout.append(len(self.reads))
         return result
-
-    def _follow_units(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        is_activated = any(tensor in self._activated for tensor in inputs)
-        is_mixed = name in _MIXES_UNITS and is_activated and outputs[0].ndim > 0
-        if is_mixed or (name in _PRODUCTS and any(tensor in self._linked for tensor in inputs)):
-            self.calls.add(HIDDEN_LAYER)
-        elif name in _LINKS and {"x"} < self.sources(*inputs):
-            self._linked[outputs[0]] = True
-        if is_activated or (name in ACTIVATIONS and "site" in self.sources(*inputs)):
-            for tensor in outputs or inputs[: name == "__setitem__"]:
-                self._activated[tensor] = True
 
 
 def _tensors_in(items: Any) -> list[Tensor]:

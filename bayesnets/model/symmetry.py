@@ -1,12 +1,11 @@
 """Models whose sites the data cannot identify, because many values make one and the same model."""
 
-from collections.abc import Collection
-
 from bayesnets.model.bound import BoundModel
-from bayesnets.model.provenance import ACTIVATIONS, HIDDEN_LAYER
+from bayesnets.model.motifs import ACTIVATIONS, HIDDEN_LAYER, LOOKUP, STACK
 from bayesnets.model.replay import Replay
-from bayesnets.model.sites import Role, core_of, is_unconstrained
+from bayesnets.model.sites import Role, core_of
 
+_FLAT_LAYERS = {"linear", "embedding"}
 _SUMS = {"logsumexp", "logaddexp"}
 
 
@@ -19,8 +18,12 @@ def is_network(model: BoundModel) -> bool:
 def is_deep(model: BoundModel) -> bool:
     """Tell whether there are hidden layers, and with them many modes and long trajectories."""
     size, matrices = _counts(model)
-    signs = {HIDDEN_LAYER, *(ACTIVATIONS if has_frozen_layers(model) else ())}
-    return size > 10 and (matrices > 1 or not signs.isdisjoint(model.structure.calls))
+    calls = model.structure.calls
+    is_activated = not ACTIVATIONS.isdisjoint(calls)
+    has_layer = HIDDEN_LAYER in calls or (is_activated and has_frozen_layers(model))
+    # Several matrices are taken for a network unless they were seen to lie side by side.
+    is_flat = bool(calls & _FLAT_LAYERS) and not (is_activated or STACK in calls)
+    return size > 10 and (has_layer or (matrices > 1 and not is_flat))
 
 
 def has_frozen_layers(model: BoundModel) -> bool:
@@ -28,10 +31,10 @@ def has_frozen_layers(model: BoundModel) -> bool:
     return any(tensor.ndim > 1 for tensor in model.constants.values())
 
 
-def is_hierarchical(model: BoundModel, sites: Collection[str]) -> bool:
-    """Tell whether, of these sites, a plate of latents may share a scale, as group effects do."""
-    has_scale = not all(is_unconstrained(model.sites[name].support) for name in sites)
-    return has_scale and not model.plates.keys().isdisjoint(sites)
+def has_group_effects(model: BoundModel) -> bool:
+    """Tell whether rows look up their own entries of a latent, beside a site that may scale it."""
+    own = [site for site in model.sites.values() if not (site.is_weight or site.is_builtin)]
+    return LOOKUP in model.structure.calls and any(site.is_latent for site in own) and len(own) > 1
 
 
 def is_mixture(model: BoundModel, replay: Replay) -> bool:

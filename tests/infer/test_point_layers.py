@@ -92,6 +92,17 @@ def test_a_trained_classifier_is_checked_though_its_fit_takes_no_step():
     assert posterior.predict(X[ROWS:]).log_prob(labels[ROWS:]).mean() < np.log(0.5)
 
 
+class Bell(dist.TorchDistribution):
+    """A Normal that does not state its support."""
+
+    def __init__(self, mean, noise):
+        self.normal = dist.Normal(mean, noise)
+        super().__init__(mean.shape, validate_args=False)
+
+    def log_prob(self, value):
+        return self.normal.log_prob(value)
+
+
 @pytest.mark.parametrize("is_general", [False, True])
 def test_where_no_simple_model_applies_the_weights_without_a_prior_are_counted(is_general):
     net, group = seeded(bn.nn.MLP, 4, (32, 32), 1), np.arange(ROWS) % 5
@@ -101,7 +112,7 @@ def test_where_no_simple_model_applies_the_weights_without_a_prior_are_counted(i
         noise = pyro.sample("noise", dist.HalfNormal(1.0))
         mean = pyro.module("net", net)(columns)[:, 0] + effect[group]
         with pyro.plate("rows", len(mean)):
-            pyro.sample("y", dist.Normal(mean, noise), obs=y)
+            pyro.sample("y", (Bell if is_general else dist.Normal)(mean, noise), obs=y)
 
     def by_rows(x, y=None):
         mixed(**x, y=y)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import dropout
 
+import bayesnets as bn
 from tests.problems import fit, method, seeded
 
 X = np.random.default_rng(0).normal(size=(20, 4))
@@ -16,6 +17,11 @@ MEANS = {
     "a layer, summed": (True, lambda x, w, v: ((x @ w).relu() * v).sum(-1)),
     "a layer, reshaped": (True, lambda x, w, v: dropout((x @ w).relu(), 0.0).flatten(1) @ v),
     "a layer, by einsum": (True, lambda x, w, v: torch.einsum("nh,h->n", (x @ w).tanh(), v)),
+    "a layer, in place": (True, lambda x, w, v: (x @ w).relu_() @ v),
+    "a layer, by rows": (True, lambda x, w, v: torch.vmap(lambda r: (r @ w).tanh().dot(v))(x)),
+    "a layer on one column": (True, lambda x, w, v: (x[:, :1] * w[0] + w[1]).tanh() @ v),
+    "saturating channels": (False, lambda x, w, v: (v * (w[0] * x).tanh()).sum(-1)),
+    "learned knots": (False, lambda x, w, v: (x[:, :1] - w[0]).relu() @ v),
     "hinges in the data": (False, lambda x, w, v: x.relu() @ v + x @ w[0]),
     "a bounded coefficient": (False, lambda x, w, v: v[0].tanh() * (x @ w[0])),
     "a saturating dose": (False, lambda x, w, v: v[0] * (v[1] * x[:, 0]).tanh() + x @ w[0]),
@@ -33,7 +39,7 @@ def test_an_activation_makes_a_network_only_if_its_units_are_learned_and_then_mi
         with pyro.plate("rows", len(x)):
             pyro.sample("y", dist.Normal(mean(x, w, v), 1.0), obs=y)
 
-    chains = method("hmc", chains=2, warmup=2, draws=30, leapfrogs=1)
+    chains = method("hmc", chains=2, warmup=10, draws=30, leapfrogs=2)
     checks = fit(model, X, X[:, 0], method=chains, engine="eager").check().table.index
     assert ("R-hat of 'v'" not in checks) == is_network
 
@@ -75,3 +81,41 @@ def test_a_small_layer_beside_many_positive_effects_is_sampled():
     exposure = np.bincount(x["group"], np.exp(0.3 * x["dose"][:, 0]))
     sd = np.sqrt(3 + np.bincount(x["group"], y)) / (3 + exposure)  # of the conjugate Gamma
     np.testing.assert_allclose(np.asarray(posterior.draws["effect"]).std(0), sd, rtol=0.2)
+
+
+def test_a_layer_and_an_embedding_side_by_side_are_a_linear_model():
+    class Intercepts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.slopes, self.intercepts = nn.Linear(2, 1, bias=False), nn.Embedding(20, 1)
+
+        def forward(self, x):
+            return self.slopes(x["columns"]) + self.intercepts(x["group"])
+
+    rng = np.random.default_rng(0)
+    x = {"columns": rng.normal(size=(200, 2)) * [1, 500], "group": np.arange(200) % 20}
+    design = np.c_[x["columns"], np.eye(20)[x["group"]]]
+    y = design @ np.r_[1, 0.01, rng.normal(size=20)] + rng.normal(size=200)
+    model = bn.BNN(seeded(Intercepts), bn.nn.Gaussian(1.0), bn.nn.NormalPrior(1.0))
+    draws = np.asarray(fit(model, x, y).draws["slopes.weight"])[:, 0]
+    covariance = np.linalg.inv(design.T @ design + np.eye(22))
+    mean, sd = (covariance @ design.T @ y)[:2], np.sqrt(covariance.diagonal())[:2]
+    np.testing.assert_allclose((draws.mean(0) - mean) / sd, 0, atol=0.2)
+    np.testing.assert_allclose(draws.std(0), sd, rtol=0.15)
+
+
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_the_scale_of_group_effects_beside_a_network_does_not_collapse(is_centred):
+    rng, net = np.random.default_rng(0), seeded(bn.nn.MLP, 2, (6,), 1)
+    x = {"columns": rng.normal(size=(4000, 2)), "group": np.arange(4000) % 1000}
+    y = np.sin(x["columns"][:, 0]) + rng.normal(0, 0.3, 1000)[x["group"]] + rng.normal(0, 0.5, 4000)
+
+    def mixed(x, y=None):
+        scale = pyro.sample("scale", dist.HalfNormal(1.0))
+        prior = dist.Normal(torch.zeros(1000), scale if is_centred else 1.0)
+        effect = pyro.sample("effect", prior.to_event(1)) * (1.0 if is_centred else scale)
+        mean = pyro.module("net", net)(x["columns"])[:, 0] + effect[x["group"]]
+        with pyro.plate("rows", len(mean)):
+            pyro.sample("y", dist.Normal(mean, 0.5), obs=y)
+
+    assert float(fit(mixed, x, y).draws["scale"].mean()) == pytest.approx(0.3, abs=0.04)

@@ -22,7 +22,7 @@ from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning import Tuning
 from bayesnets.model.density import Density
 from bayesnets.model.shortcuts import agree
-from bayesnets.model.symmetry import is_hierarchical
+from bayesnets.model.sites import is_unconstrained
 from bayesnets.nn.priors import NormalPrior
 from bayesnets.options import check_choice
 from bayesnets.posterior.checks.report import Finding
@@ -166,7 +166,7 @@ class Laplace(Method):
         result = build(factors, self._draws(density))
         if not tunes_prior:  # or else the density is no longer the one that was approximated
             check_approximation(problem, density, evidence.gaussian(factors), history)
-        if is_hierarchical(density.model, density.sites):
+        if _is_hierarchical(density):
             check_gaussian(problem, density, evidence.gaussian(factors))
         if not self.linearised or (anatomy.has_factors and _is_linear(problem, result)):
             result = replace(result, linearised_at={})
@@ -275,6 +275,12 @@ def _note_scales(problem: Problem, anatomy: Anatomy) -> None:
             "small, and may collapse to zero. Check the result against 'nuts'."
         )
         problem.note(Finding.at_most("prior scales at a joint mode", len(scales), 0, trouble))
+
+
+def _is_hierarchical(density: Density) -> bool:
+    """Tell whether a plate of latents may share a learned scale, as group effects do."""
+    in_plates = density.sites.keys() & density.model.plates.keys()
+    return bool(in_plates) and any(not is_unconstrained(s.support) for s in density.sites.values())
 
 
 def _is_linear(problem: Problem, result: FitResult) -> bool:
