@@ -95,17 +95,24 @@ class Choice:
         # At a joint mode, the scale of group effects is zero or without limit.
         has_groups = has_group_effects(self.model)
         if has_groups and self._has_points:
-            return SVI()
+            return self._for_groups()
         if self._affords_chains(work := self._work(len(self.data))):
             if self.may_tune and is_open(*situation) and self._would_lose_the_noise():
                 return Ensemble()
             is_quick = work <= _WORK_FOR_LONG_CHAINS
             return MCLMC() if is_quick else MCLMC(chains=4, warmup=1000, thin=10)
         if has_groups or not self.model.has_rows:
-            return SVI()
+            return self._for_groups() if has_groups else SVI()
         has_one_mode = not is_deep(self.model)  # where all members would meet
         may_expand = has_one_mode or len(self.data) <= _MANY_ROWS
         return Laplace() if may_expand and self._suits_laplace() else Ensemble()
+
+    def _for_groups(self) -> Method:
+        """Between its visits a group feels only its prior, and Adam then misjudges their scale."""
+        is_free = isinstance(self.data, Table) and self.model.shortcuts.minibatches
+        rows = min(len(self.data) // 8, int(_MOST_WORK // self._density.size))
+        is_wanted = is_free and rows > 128 and not self.model.structure.convolves
+        return SVI(batch_size=rows if is_wanted else None)
 
     def _would_lose_the_noise(self) -> bool:
         """Chains do if rows repeat, or if point estimates have learned the rows before them."""
