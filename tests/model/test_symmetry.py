@@ -44,6 +44,24 @@ def test_an_activation_makes_a_network_only_if_its_units_are_learned_and_then_mi
     assert ("R-hat of 'v'" not in checks) == is_network
 
 
+class Sine(nn.Module):
+    def forward(self, x):
+        return x.sin()
+
+
+@pytest.mark.parametrize("layers", [[nn.Tanh], [Sine, lambda: nn.Linear(4, 4)]])
+def test_the_layers_of_a_registered_module_are_seen(layers):
+    base = seeded(lambda: nn.Sequential(nn.Linear(4, 4), *(make() for make in layers)))
+
+    def model(x, y=None):
+        v = pyro.sample("v", dist.Normal(0.0, 1.0).expand([4]).to_event(1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(pyro.module("base", base)(x) @ v, 1.0), obs=y)
+
+    chains = method("hmc", chains=2, warmup=10, draws=30, leapfrogs=2)
+    assert "R-hat of 'v'" not in fit(model, X, X[:, 0], method=chains).check().table.index
+
+
 def test_a_hinge_in_calendar_years_gets_its_exact_posterior():
     rng = np.random.default_rng(0)
     x = np.c_[2010 + 6 * rng.normal(size=300), rng.normal(size=(300, 9))]
