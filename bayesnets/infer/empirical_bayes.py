@@ -26,17 +26,23 @@ _MOST_MISS = 0.25  # less than a guide is allowed: points move so as to hide wha
 
 
 def with_points_held(problem: Problem, method: Method) -> Problem:
-    """Return the problem with those sites held: of a network's, only any scales."""
-    density, is_small = problem.density, not is_network(problem.model)
-    points = density.names(lambda site: not site.is_latent and (is_small or _may_be_scale(site)))
-    if not (points and density.latent_size and _seeks_joint_mode(problem, method)):
+    """Return the problem with those sites held. A network needs that only if some are scales."""
+    density, is_large = problem.density, is_network(problem.model)
+    points = density.names(lambda site: not site.is_latent)
+    scales = [name for name in points if _may_be_scale(density.sites[name])]
+    is_needed = (scales if is_large else points) and density.latent_size
+    if not (is_needed and _seeks_joint_mode(problem, method)):
         return problem
     trial = replace(problem, findings={})
     found = SVI(batch_size=getattr(method, "batch_size", None), draws=2)(trial)
-    if scales := [name for name in points if _may_be_scale(density.sites[name])]:
+    if scales:
         problem.note(_check_guide(trial.findings.values(), scales))
     theta = flattened(density, found.centre | found.points, problem.some_rows, density.start)
-    return replace(problem, held=density.holding(points, theta).held)
+    # An optimiser trains a network's layers as it was told to, and batch norm follows its run.
+    if density.batch_statistics or (is_large and not method.samples):
+        return replace(problem, held=density.holding(scales, theta).held)
+    start = replace(problem.start, anchor=density.split(theta))
+    return replace(problem, held=density.holding(points, theta).held, start=start)
 
 
 def _check_guide(findings: Iterable[Finding], scales: list[str]) -> Finding:

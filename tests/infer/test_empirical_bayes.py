@@ -61,7 +61,8 @@ def test_a_scale_beside_a_network_does_not_collapse(is_attribute):
     x, group = rng.normal(size=(600, 2)), rng.integers(150, size=600)
     y = np.sin(x[:, 0]) + 0.5 * rng.normal(size=150)[group] + 0.7 * rng.normal(size=600)
     net = seeded(bn.nn.MLP, 2, (6,), 1, activation="tanh")
-    net.log_scale = torch.nn.Parameter(torch.tensor(0.0), requires_grad=is_attribute)
+    if is_attribute:
+        net.log_scale = torch.nn.Parameter(torch.tensor(0.0))
 
     def mixed(x, y=None):
         pyro.module("net", net)
