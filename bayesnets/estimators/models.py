@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.functional import softplus
 
+from bayesnets.infer.tuning.scope import adds_noise
 from bayesnets.nn.likelihoods import Likelihood, NegativeBinomial, by_target, positive_unknown
 from bayesnets.nn.priors import NormalPrior
 
@@ -65,6 +66,7 @@ class RelevanceNet(nn.Module):
         return (curve @ h + line @ x + 3 * self.output.bias[:, None]).T
 
 
+@adds_noise
 @dataclass(frozen=True)
 class FlooredStudentT(Likelihood):
     """Student-t noise with learned tails, and a scale that depends on the input.

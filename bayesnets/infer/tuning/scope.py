@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -34,7 +35,11 @@ _FEWEST_ROWS, _MOST_COLUMNS = 12, 200
 _MOST_OF_COLUMNS, _MOST_OF_OTHERS = (12_000, 1_000_000), (2000, 100_000)
 _FEWEST_EPOCHS = 15  # with fewer, the folds' first look would come before they saw every row
 _ROWS_PER_WEIGHT = 3  # with more, a network cannot overfit, and the default prior hardly matters
-_CONTINUOUS = likelihoods.Gaussian, likelihoods.HeteroscedasticGaussian, likelihoods.StudentT
+_CONTINUOUS: set[type] = {
+    likelihoods.Gaussian,
+    likelihoods.HeteroscedasticGaussian,
+    likelihoods.StudentT,
+}
 _CLASSES = likelihoods.Bernoulli, likelihoods.Categorical
 _COUNTS = likelihoods.Poisson, likelihoods.NegativeBinomial
 _DISCRETE = *_CLASSES, *_COUNTS
@@ -43,6 +48,8 @@ _SHAPED: dict[type, type[MeanAndNoise]] = {
     GaussianMixture: AddedNoise,
     GammaMixture: RelativeNoise,
 }
+
+Kind = TypeVar("Kind", bound=likelihoods.Likelihood)
 
 
 def is_tunable(problem: Problem, steps: int | None, batch_size: int | None) -> bool:
@@ -76,6 +83,12 @@ def first_score(problem: Problem) -> Score:
     is_raw = likelihood is getattr(problem.function, "likelihood", None)
     score = _SHAPED.get(type(likelihood), MeanAndNoise).of(observation, counts, is_raw)
     return score if isinstance(score, RelativeNoise) else balanced(score, problem)
+
+
+def adds_noise(likelihood: type[Kind]) -> type[Kind]:
+    """Register a likelihood that gives a Normal or a Student's t, and so may be tuned as theirs."""
+    _CONTINUOUS.add(likelihood)
+    return likelihood
 
 
 def is_regression(function: Callable) -> bool:
