@@ -101,8 +101,10 @@ class Choice:
                 return Ensemble()
             is_quick = work <= _WORK_FOR_LONG_CHAINS
             return MCLMC() if is_quick else MCLMC(chains=4, warmup=1000, thin=10)
-        if has_groups or not self.model.has_rows:
-            return self._for_groups() if has_groups else SVI()
+        if has_groups:
+            return self._for_groups()
+        if not self.model.has_rows:
+            return SVI()
         has_one_mode = not is_deep(self.model)  # where all members would meet
         may_expand = has_one_mode or len(self.data) <= _MANY_ROWS
         return Laplace() if may_expand and self._suits_laplace() else Ensemble()

@@ -16,7 +16,7 @@ from bayesnets.infer.tallies import spelled_out
 from bayesnets.infer.unbridled import check_unbridled
 from bayesnets.infer.whitening import OTHER_MODES
 from bayesnets.model.inputs import Batch
-from bayesnets.model.symmetry import has_frozen_layers, is_network
+from bayesnets.model.symmetry import frozen_weights, is_network
 from bayesnets.posterior.checks import collapse
 from bayesnets.posterior.checks.kin import check_kin
 from bayesnets.posterior.checks.mixing import check_chains
@@ -119,7 +119,7 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
                 break
         is_repeated = is_repeated and seen.may_memorise
         is_held_out = bool(problem.settled) or problem.validation is not None
-        is_given = result.points or has_frozen_layers(problem.model)
+        is_given = result.points or frozen_weights(problem.model)
         explores = "" if is_repeated or is_given else result.method
         if explores not in _EXPLORE_THE_NOISE:
             findings += (found := collapse.check_noise(seen, is_held_out, is_repeated))
@@ -131,10 +131,8 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
 
 
 def _on_validation_rows(problem: Problem, result: FitResult, data: Data) -> list[Finding]:
-    is_cheap = (
-        _is_long(problem, result) and is_table(problem.some_rows.x) and isinstance(data, Table)
-    )
-    if not (is_cheap and problem.model.shortcuts.minibatches):
+    is_cheap = is_table(problem.some_rows.x) and isinstance(data, Table)
+    if not (is_cheap and _is_long(problem, result) and problem.model.shortcuts.minibatches):
         return []
     rows = next(data.shuffled(ROWS, problem.seed / "rows"))
     rows = rows.take(rows.weight > 0)

@@ -20,15 +20,16 @@ def is_deep(model: BoundModel) -> bool:
     size, matrices = _counts(model)
     calls = model.structure.calls
     is_activated = not ACTIVATIONS.isdisjoint(calls)
-    has_layer = HIDDEN_LAYER in calls or (is_activated and has_frozen_layers(model))
+    has_layer = HIDDEN_LAYER in calls or (is_activated and frozen_weights(model) > 0)
     # Several matrices are taken for a network unless they were seen to lie side by side.
     is_flat = bool(calls & _FLAT_LAYERS) and not (is_activated or STACK in calls)
     return size > 10 and (has_layer or (matrices > 1 and not is_flat))
 
 
-def has_frozen_layers(model: BoundModel) -> bool:
-    """Tell whether some of the modules' matrices are constants."""
-    return any(tensor.ndim > 1 for tensor in model.constants.values())
+def frozen_weights(model: BoundModel) -> int:
+    """Count the entries of the modules' constant matrices. Buffers, as of a prior, are none."""
+    names = model.constants.keys() & dict(model.modules.named_parameters())
+    return sum(model.constants[name].numel() for name in names if model.constants[name].ndim > 1)
 
 
 def has_group_effects(model: BoundModel) -> bool:

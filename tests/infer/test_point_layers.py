@@ -83,6 +83,13 @@ def test_a_frozen_base_that_has_learned_the_same_rows_is_warned_of():
     assert bn.analysis.interval_coverage(posterior.predict(X[ROWS:]), Y[ROWS:]) < 0.6
 
 
+def test_the_centres_of_a_tuned_prior_are_no_frozen_layers():
+    model = bn.BNN(seeded(bn.nn.MLP, 4, (16,), 1), bn.nn.Bernoulli())
+    posterior = fit(model, X[:ROWS], 1.0 * (Y[:ROWS] > 0), method=CHAINS)
+    assert "prior_spread" in posterior.info
+    assert "error rate that is not admitted" not in posterior.check().table.index
+
+
 def test_a_trained_classifier_is_checked_though_its_fit_takes_no_step():
     labels = 1 * (Y + np.random.default_rng(1).normal(size=len(Y)) > 0)
     net = overfitted(torch.tensor(labels[:ROWS]), nn.CrossEntropyLoss(), 2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.inputs import Batch, Inputs, apply, parts, row_size
 from bayesnets.model.sites import Role, Site
-from bayesnets.model.symmetry import is_network
+from bayesnets.model.symmetry import frozen_weights, is_network
 from bayesnets.posterior.checks.neighbours import neighbour_correlation
 from bayesnets.posterior.checks.yardstick import left_out_errors
 from bayesnets.posterior.draws import FitResult
@@ -140,8 +140,7 @@ class TrainingRows:
     @property
     def may_memorise(self) -> bool:
         """Whether there is a rival, and a network large enough to pass through every row."""
-        tensors = *(site.start for site in self._sites), *self.model.constants.values()
-        size = sum(tensor.numel() for tensor in tensors)
+        size = sum(site.start.numel() for site in self._sites) + frozen_weights(self.model)
         return size * self.share >= len(self.rows.y) and self.has_rival
 
     @cached_property
