@@ -202,7 +202,8 @@ class Poisson(Likelihood):
 
     def __call__(self, output: Tensor) -> Distribution:
         """Return the distribution of the targets."""
-        return dist.Poisson(output.exp())
+        # A rate that underflows to zero has no gradient, even for a count of zero.
+        return dist.Poisson(output.exp().clamp(min=torch.finfo(output.dtype).tiny))
 
 
 @dataclass(frozen=True)
