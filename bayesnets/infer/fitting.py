@@ -43,7 +43,7 @@ from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.posterior import Posterior
 from bayesnets.process import own_default_device
 from bayesnets.runtime.checkpoint import Checkpoint
-from bayesnets.runtime.data import Stream, Table, first_batch
+from bayesnets.runtime.data import Data, Stream, Table, first_batch
 from bayesnets.runtime.extent import extent_of_call
 from bayesnets.runtime.loaders import Loader
 from bayesnets.runtime.runner import ENGINES, Runner
@@ -94,7 +94,8 @@ def fit(
         gives your own units, as does a stated noise scale. A warm start keeps its posterior's.
     tune
         Whether a ``BNN``'s default prior and a learned noise may be settled from a small table, by
-        cross-validation. A sampler does that only for a classifier's prior.
+        cross-validation. A sampler does that only for a classifier's prior; otherwise the one that
+        ``"auto"`` picks learns the prior's scales with the weights.
     init
         None trains from the module's weights; further members and chains start afresh.
         ``"trained"`` says that the module is trained already: Laplace and dropout keep its weights,
@@ -185,7 +186,11 @@ def fit(
         if not bound.has_rows:
             check_general(stated, sample_weight, validation)
         read = partial(units.batch, bound)
-        data = Stream(x, read) if streamed else Table.of(bound, *rows, sample_weight)
+        data: Data = (
+            Stream(x, read, may_shuffle=not start.resumes_0_1)
+            if streamed
+            else Table.of(bound, *rows, sample_weight)
+        )
         choice = Choice(bound, data, start, engine, validation is not None, tune)
         method = stated or choice.method()
         if not stated and fine_tunes(start, method):

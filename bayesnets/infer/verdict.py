@@ -17,8 +17,10 @@ from bayesnets.infer.unbridled import check_unbridled
 from bayesnets.infer.whitening import OTHER_MODES
 from bayesnets.model.inputs import Batch
 from bayesnets.model.symmetry import frozen_weights, is_network
+from bayesnets.nn.bnn import BNN
 from bayesnets.posterior.checks import collapse
 from bayesnets.posterior.checks.kin import check_kin
+from bayesnets.posterior.checks.memory import check_memories
 from bayesnets.posterior.checks.mixing import check_chains
 from bayesnets.posterior.checks.report import Finding, Report
 from bayesnets.posterior.checks.training_rows import MOST_MEMORISED, ROWS, TrainingRows, is_table
@@ -69,6 +71,10 @@ def examined(problem: Problem, method: Method, result: FitResult, whole: Problem
         findings += check_unbridled(problem, result)
     if problem.validation:
         findings += _on_validation_rows(problem, result, problem.validation.rows)
+    if isinstance(whole.function, BNN) and whole.function.earlier:
+        findings += check_memories(whole.model, result, whole.function.earlier.memories)
+    if isinstance(whole.data, Stream) and "loss" in result.history:
+        findings += _on_order(whole.data)
     return replace(result, findings=findings)
 
 
@@ -138,6 +144,14 @@ def _on_validation_rows(problem: Problem, result: FitResult, data: Data) -> list
     rows = rows.take(rows.weight > 0)
     share = len(rows.y) / len(data)
     return check_validation(TrainingRows(problem.model, result, rows, data, share, _MORE_DRAWS))
+
+
+def _on_order(data: Stream) -> list[Finding]:
+    trouble = (
+        "The DataLoader's rows seem sorted by their targets, and cannot be shuffled here. A run "
+        "then follows its latest batches, and forgets the others. Shuffle the rows, or pass arrays."
+    )
+    return [Finding("rows in order", 1, "0", trouble)] if data.stays_sorted else []
 
 
 def _is_long(problem: Problem, result: FitResult) -> bool:

@@ -15,8 +15,8 @@ from bayesnets.nn.continual import EarlierPosterior
 from bayesnets.nn.likelihoods import Categorical
 from bayesnets.nn.priors import SPREAD, Centres, NormalPrior, Prior, Weight, is_centred_on_trained
 from bayesnets.nn.selection import last_declared, matching, select_preferring
-from bayesnets.posterior.binding import centred, prior_from
-from bayesnets.posterior.draws import CENTRES, FitResult
+from bayesnets.posterior.binding import Binding, centred, prior_from
+from bayesnets.posterior.draws import CENTRES
 
 Choice = Prior | Distribution | None
 Priors = Choice | Mapping[str, Choice] | Callable[[str, Tensor], Choice]
@@ -191,9 +191,8 @@ def _(model: BNN, centres: Mapping[str, Tensor]) -> BNN:
 
 
 @prior_from.register
-def _(model: BNN, result: FitResult) -> EarlierPosterior:
-    held = model.earlier.points if model.earlier else {}
-    return EarlierPosterior.of(result, model.priors.keys(), held)
+def _(model: BNN, fitted: Binding) -> EarlierPosterior:
+    return EarlierPosterior.of(fitted, model.priors.keys(), model.earlier)
 
 
 def _assign(prior: Priors, parameters: Mapping[str, Tensor]) -> dict[str, Choice]:

@@ -5,7 +5,7 @@ adds the rest of the joint density. So draws keep their names, and no dense matr
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,11 @@ from torch import Tensor
 from bayesnets.model.replay import correlations
 from bayesnets.nn.precision import Precision
 from bayesnets.nn.priors import Prior, Weight
-from bayesnets.posterior.draws import FitResult, Mixture
+from bayesnets.posterior.binding import Binding
+from bayesnets.posterior.checks.memory import Memory, memories_of
+from bayesnets.posterior.draws import Mixture
+
+_MOST_MEMORIES = 8
 
 
 class EarlierPosterior(Prior):
@@ -28,11 +32,18 @@ class EarlierPosterior(Prior):
         Of one component. Its sites that are not among the ``weights`` are summed out.
     points
         The weights that had a point estimate, which they keep.
+    memories
+        What the latest fits of the series predicted, for the next to be checked against.
     """
 
     def __init__(
-        self, gaussian: Mixture, weights: Collection[str], points: Mapping[str, Tensor]
+        self,
+        gaussian: Mixture,
+        weights: Collection[str],
+        points: Mapping[str, Tensor],
+        memories: Sequence[Memory],
     ) -> None:
+        self.memories = memories[-_MOST_MEMORIES:]
         (self._joint,), self.points = gaussian.components, dict(points)
         self.places = {name: place for name, place in gaussian.places.items() if name in weights}
         is_kept = torch.zeros(len(self._joint.mean), dtype=torch.bool)
@@ -46,12 +57,13 @@ class EarlierPosterior(Prior):
 
     @classmethod
     def of(
-        cls, result: FitResult, parameters: Collection[str], held: Mapping[str, Tensor]
+        cls, fitted: Binding, parameters: Collection[str], before: "EarlierPosterior | None"
     ) -> "EarlierPosterior":
         """Return the prior for a network with these parameters, or say why a fit gives none.
 
-        ``held`` are the point estimates of the fit's own prior, if that was a posterior too.
+        ``before`` is the fit's own prior, if that was a posterior too.
         """
+        result = fitted.result
         gaussian = result.gaussian or result.draws.mixture
         if gaussian is None or len(gaussian.components) > 1:
             raise ValueError(
@@ -73,7 +85,8 @@ class EarlierPosterior(Prior):
                 "bounded prior does not give. Fit with NormalPrior."
             )
         points = {name: value for name, value in result.points.items() if name in parameters}
-        return cls(gaussian, parameters, {**held, **points})
+        held, memories = (before.points, before.memories) if before else ({}, [])
+        return cls(gaussian, parameters, held | points, [*memories, *memories_of(fitted)])
 
     def check_chosen(self, names: Collection[str]) -> None:
         """Refuse a choice of Bayesian weights that leaves out some of the Gaussian's."""

@@ -46,7 +46,7 @@ def centred(model: Callable, centres: Mapping[str, torch.Tensor]) -> Callable:
 
 
 @singledispatch
-def prior_from(model: Callable, result: FitResult) -> Any:
+def prior_from(model: Callable, fitted: "Binding") -> Any:
     """Return a fit as the prior of a later one. ``bayesnets.nn`` registers ``BNN``."""
     raise ValueError("as_prior gives a prior over a network's weights, so it needs a bn.BNN's fit.")
 

@@ -162,7 +162,7 @@ class Posterior:
         >>> later = bn.BNN(net, likelihood, first.as_prior())
         >>> both = bn.fit(later, x[10:], 2 * x[10:], method=method, init=first)
         """
-        return prior_from(self.model, self.binding.result)
+        return prior_from(self.model, self.binding)
 
     @own_default_device()
     def predict(

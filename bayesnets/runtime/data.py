@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
@@ -106,21 +107,36 @@ class Table:
 
 
 class Stream:
-    """Rows behind a DataLoader, which decides the size of the batches."""
+    """Rows behind a DataLoader, which decides the size of the batches.
 
-    def __init__(self, loader: Loader, convert: Callable[[Any, Any], Batch]) -> None:
+    Rows that come sorted by their targets are trained on in random order, if ``may_shuffle``.
+
+    Attributes
+    ----------
+    stays_sorted
+        Whether they are sorted, and that could not be done.
+    """
+
+    def __init__(
+        self, loader: Loader, convert: Callable[[Any, Any], Batch], may_shuffle: bool = True
+    ) -> None:
         self._loader, self._convert = loader, convert
-        sizes = []
+        sizes, levels, shapes = [], [], set()
 
         def counted(pair: Pair) -> Pair:
             batch = convert(*pair)
             sizes.append(len(batch.weight))
+            levels.append(float(batch.y.reshape(sizes[-1], -1)[:, 0].float().nanmean()))
+            shapes.add(_row_shapes(batch))
             return batch.x, batch.y
 
         self.extent = extent_of(map(counted, loader.pairs()))
         self._rows, self._batches = sum(sizes), len(sizes)
         self.total_weight = float(self._rows)
-        self.batch_size = max(sizes)
+        self.batch_size, is_sorted = max(sizes), _drift(np.nan_to_num(levels))
+        # Rows of several shapes may have been ordered so that a batch can be stacked.
+        self._order = loader.shuffling() if is_sorted and may_shuffle and len(shapes) == 1 else {}
+        self.stays_sorted = is_sorted and not self._order
 
     def __len__(self) -> int:
         return self._rows
@@ -158,7 +174,8 @@ class Stream:
 
     def minibatches(self, size: int, seed: Seed) -> BatchSource:
         """Serve the loader's own batches, one at a time, epoch after epoch."""
-        tables = (Table(self._convert(*pair)) for pair in self._loader.pairs(endless=True))
+        pairs = self._loader.pairs(endless=True, **self._order)
+        tables = (Table(self._convert(*pair)) for pair in pairs)
         batches, served = (batch for table in tables for batch in table.sweep(size)), 0
 
         def source(first: int, count: int) -> Batch:
@@ -177,8 +194,18 @@ class Stream:
 Data = Table | Stream
 
 
+def _drift(levels: np.ndarray) -> bool:
+    """Tell whether each batch's mean target is much like the last one's, beyond chance."""
+    levels = levels - levels.mean()
+    return bool(levels[1:] @ levels[:-1] > max(0.3, 3 / len(levels) ** 0.5) * (levels @ levels))
+
+
+def _row_shapes(batch: Batch) -> tuple:
+    return tuple(part.shape[1:] for part in tree_leaves(batch))
+
+
 def _joined(batches: list[Batch]) -> Batch | None:
-    if len({tuple(part.shape[1:] for part in tree_leaves(each)) for each in batches}) > 1:
+    if len(set(map(_row_shapes, batches))) > 1:
         return None
     x, y, weight, _ = tree_map(lambda *pieces: torch.cat(pieces), *batches)
     return Batch.of(x, y, weight.dtype)

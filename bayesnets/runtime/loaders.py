@@ -8,7 +8,7 @@ import copy
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count, islice, pairwise
 from typing import Any, cast
 
@@ -72,6 +72,11 @@ class Loader:
                 raise ValueError("The DataLoader is empty, or ran dry: it must allow many passes.")
             if not endless:
                 return
+
+    def shuffling(self) -> dict[str, Any]:
+        """Return the changes with which ``pairs`` shuffles; none, if the data set orders itself."""
+        epochs = {name: each for name, each in self._changes.items() if isinstance(each, _Epoch)}
+        return {name: replace(epoch, shuffles=True) for name, epoch in epochs.items()}
 
     def _is_one_row(self, pair: Pair) -> bool:
         """With ``batch_size=None``, the data set gives either rows or whole batches."""

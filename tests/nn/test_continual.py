@@ -149,6 +149,36 @@ def test_what_gives_no_prior_is_told_why():
         fit(bn.BNN(nn.Linear(2, 1), bn.nn.Gaussian(), first.as_prior()), X[:, :2], Y, method="map")
     with pytest.raises(ValueError, match="tune"):
         fit(later(first), X, Y, method=Laplace(steps=0, tune=True))
+    with pytest.raises(ValueError, match="trained already"):
+        fit(later(first), X, Y, rescale=True)
+
+
+def curve(x, seed):
+    return np.sin(2 * x[:, 0]) + 0.15 * np.random.default_rng(seed).normal(size=len(x))
+
+
+def error_on(posterior, x):
+    return np.sqrt(np.square(posterior.predict(x).mean - np.sin(2 * x[:, 0])).mean())
+
+
+def test_a_network_that_forgets_says_so_and_one_that_remembers_is_quiet():
+    old, new = np.linspace(-2, 0, 80)[:, None], np.linspace(0, 2, 160)[:, None]
+    model = bn.BNN(seeded(bn.nn.MLP, 1, (32,), 1), bn.nn.Gaussian(0.15))
+    first = fit(model, old, curve(old, 0), method="svi")
+    second = fit(later(first), old + 0.01, curve(old + 0.01, 1), method="svi", init=first)
+    assert error_on(second, old) < 0.06
+    with pytest.warns(bn.errors.ConvergenceWarning, match="forgotten its earlier rows"):
+        third = bn.fit(later(second), new, curve(new, 2), method="laplace", init=second, seed=0)
+    assert error_on(third, old) > 0.15
+
+
+def test_a_linearised_network_that_strays_from_its_gaussian_says_so():
+    x = np.random.default_rng(0).normal(size=(120, 3))
+    model, y = bn.BNN(seeded(bn.nn.MLP, 3, (32,), 1), bn.nn.Gaussian()), curve(x, 1)
+    first = fit(model, x[:100], y[:100], method="laplace")
+    with pytest.warns(bn.errors.ConvergenceWarning, match="forgotten its earlier rows"):
+        second = bn.fit(later(first), x[100:], y[100:], method="laplace", init=first, seed=0)
+    assert error_on(second, x[:100]) > 2 * error_on(first, x[:100])
 
 
 @settings(max_examples=24, deadline=None, derandomize=True)

@@ -13,6 +13,7 @@ from bayesnets.model.inputs import Batch
 from bayesnets.runtime.data import Stream
 from bayesnets.runtime.loaders import Loader
 from bayesnets.runtime.seeds import Seed
+from tests.problems import fit, seeded
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*fork.*", "ignore:This DataLoader will create", "ignore:Length of IterableDataset"
@@ -109,6 +110,36 @@ def test_each_member_sees_each_row_once_an_epoch(name):
     for batches in zip(*turns, strict=True):
         assert torch.equal(torch.cat([b.x.flatten() for b in batches]).sort()[0], X[:, 0])
         assert sum(b.weight.sum() for b in batches) / steps == pytest.approx(N)
+
+
+def by_class(rows, seed):
+    rng = np.random.default_rng(seed)
+    y = np.sort(rng.integers(3, size=rows))
+    return torch.tensor(1.5 * np.eye(3)[y] + rng.normal(size=(rows, 3))).float(), torch.tensor(y)
+
+
+class Chained(data.IterableDataset):
+    def __init__(self, *columns):
+        self.columns = columns
+
+    def __iter__(self):
+        return zip(*self.columns, strict=True)
+
+
+@pytest.mark.parametrize("method", [bn.infer.IVON, bn.infer.SWAG])
+def test_rows_stored_class_by_class_give_the_true_probabilities(method):
+    loader, (x, _) = DataLoader(data.TensorDataset(*by_class(3000, 0)), 16), by_class(300, 1)
+    model = bn.BNN(seeded(bn.nn.MLP, 3, (8,), 3), bn.nn.Categorical())
+    posterior = fit(model, loader, method=method(steps=1500))
+    assert np.abs(posterior.predict(x).probs - (1.5 * x).softmax(1).numpy()).mean() < 0.04
+
+
+def test_sorted_rows_that_cannot_be_shuffled_are_named():
+    (x, y), order = by_class(600, 0), seeded(torch.randperm, 600)
+    model, method = bn.BNN(torch.nn.Linear(3, 3), bn.nn.Categorical()), bn.infer.MAP(steps=40)
+    with pytest.warns(bn.errors.ConvergenceWarning, match="sorted by their targets"):
+        bn.fit(model, DataLoader(Chained(x, y), 16), method=method, seed=0)
+    assert bn.fit(model, DataLoader(Chained(x[order], y[order]), 16), method=method).check().ok
 
 
 def test_a_subset_is_deliberate():
