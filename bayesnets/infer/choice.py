@@ -17,7 +17,7 @@ from bayesnets.infer.methods.hmc import NUTS
 from bayesnets.infer.methods.laplace import Laplace
 from bayesnets.infer.methods.laplace.anatomy import Anatomy
 from bayesnets.infer.methods.map import MAP
-from bayesnets.infer.methods.mclmc import MCLMC
+from bayesnets.infer.methods.mclmc import MCLMC, ScaledMCLMC
 from bayesnets.infer.methods.svi.method import SVI
 from bayesnets.infer.methods.swag import SWAG
 from bayesnets.infer.start import Start, initial
@@ -97,10 +97,11 @@ class Choice:
         if has_groups and self._has_points:
             return self._for_groups()
         if self._affords_chains(work := self._work(len(self.data))):
-            if self.may_tune and is_open(*situation) and self._would_lose_the_noise():
+            is_tuned = self.may_tune and is_open(*situation)
+            if is_tuned and self._would_lose_the_noise():
                 return Ensemble()
-            is_quick = work <= _WORK_FOR_LONG_CHAINS
-            return MCLMC() if is_quick else MCLMC(chains=4, warmup=1000, thin=10)
+            kind, is_quick = ScaledMCLMC if is_tuned else MCLMC, work <= _WORK_FOR_LONG_CHAINS
+            return kind() if is_quick else kind(chains=4, warmup=1000, thin=10)
         if has_groups:
             return self._for_groups()
         if not self.model.has_rows:

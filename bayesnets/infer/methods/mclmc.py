@@ -9,7 +9,7 @@ accept step. Instead ε is tuned so that the energy error's variance per dimensi
 which bounds the bias. A rare step whose error is far too large is undone.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -28,6 +28,8 @@ from bayesnets.infer.chains import (
 )
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.tuning.layers import inputs_read
+from bayesnets.infer.tuning.scales import ScaledDensity
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
 from bayesnets.model.symmetry import is_network
@@ -117,8 +119,18 @@ class MCLMC(Method):
     def __call__(self, problem: Problem) -> FitResult:
         """Run the method."""
         problem.require_latents(self.name, least=2)  # in one dimension there is no way to turn
-        rows = problem.data.everything()
+        problem.data.everything()  # which a loader refuses
         density, starts = begin_chains(problem, self.chains, self.draws, self.steps)
+        return self._sample(problem, density, starts)
+
+    def _sample(self, problem: Problem, density: Density, starts: list[Tensor]) -> FitResult:
+        return from_chains(problem, density, *self._run(problem, density, starts))
+
+    def _run(
+        self, problem: Problem, density: Density, starts: list[Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+        """Return the draws, their statistics, and the history."""
+        rows = problem.data.everything()
         frames, starts = place_chains(problem, density, starts, self.warmup, self.steps)
 
         def begin(chain: int, frame: Frame, z: Tensor) -> ChainState:
@@ -147,7 +159,7 @@ class MCLMC(Method):
         stats["undone"] = by_draw["undone"].mean(-1)
         thetas = torch.stack([torch.stack(chain) for chain in outcome.memories])
         history = {name: outcome.records[name] for name in ("loss", "step_size")}
-        return from_chains(problem, density, thetas, stats, history)
+        return thetas, stats, history
 
     def _step(self, problem: Problem, density: Density) -> Step:
         target = self.energy_variance or _default_energy_variance(problem, density)
@@ -195,6 +207,19 @@ class MCLMC(Method):
             }
 
         return step
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledMCLMC(MCLMC):
+    """What ``"auto"`` runs on a small table: chains that also learn the default prior's scales."""
+
+    def _sample(self, problem: Problem, density: Density, starts: list[Tensor]) -> FitResult:
+        scaled = ScaledDensity(density, inputs_read(density, starts[0], problem.some_rows))
+        thetas, *records = self._run(problem, scaled, list(map(scaled.extended, starts)))
+        factors = scaled.factors(thetas.flatten(0, 1).cpu())
+        info = {"prior_scales": {n: f.median(0).values.tolist() for n, f in factors.items()}}
+        weights = torch.vmap(torch.vmap(scaled.as_plain))(thetas)
+        return replace(from_chains(problem, density, weights, *records), info=info)
 
 
 def _default_energy_variance(problem: Problem, density: Density) -> float:

@@ -10,6 +10,7 @@ noise at its level. For classes, ``prior.py`` first centres the prior on an ``an
 ``slopes.py`` a width by each column's ``relevance.py``, and settles a sampler's. For counts, it
 centres only the output. For a regression that is nearly a ``plane.py``, it narrows the first
 ``layers.py``. Weights that have no prior get a ``decay.py``, and are a sampler's ``points.py``.
+Where ``"auto"`` samples, it needs no folds, and learns the prior's ``scales.py`` with the weights.
 """
 
 from bayesnets.infer.tuning.final import Tuning

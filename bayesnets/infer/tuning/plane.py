@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bayesnets.infer.copies import originals_of
 from bayesnets.infer.problem import Problem
-from bayesnets.infer.tuning.layers import LinearInputs
+from bayesnets.infer.tuning.layers import inputs_read
 from bayesnets.model.observation import Observation
 
 INPUT_SPREAD = "input_spread"  # where ``Posterior.info`` keeps the first layers' factor
@@ -23,23 +23,18 @@ def flattening_spreads(problem: Problem) -> dict[str, float]:
     """Return a factor on the prior scale of each matrix, or none if the table is no such plane."""
     density, rows = problem.density, problem.data.everything()
     theta = problem.starts(1)[0]
-    with torch.enable_grad(), LinearInputs() as seen:
-        observation = density.replay(theta.clone().requires_grad_(), rows).observation
-    values = density.split(theta)
     matrices = density.names(lambda site: site.is_weight and len(site.shape) > 1)
     read = {
         name: columns.cpu().double()
-        for name in matrices
-        for used, columns in seen.calls
-        if not columns.requires_grad and columns.shape[:-1] == rows.weight.shape
-        if torch.equal(used, values[name])
+        for name, columns in inputs_read(density, theta, rows).items()
+        if columns.shape[:-1] == rows.weight.shape
     }
     if not read or len(read) == len(matrices):
         return {}
     originals = originals_of(rows)
     counts = (rows.weight.cpu() > 0) / originals.bincount()[originals]
     columns = torch.cat(list(read.values()), 1)
-    if not _is_nearly_a_plane(columns, observation, counts):
+    if not _is_nearly_a_plane(columns, density.replay(theta, rows).observation, counts):
         return {}
     later = _NARROWING ** (-1 / (len(matrices) - len(read)))
     return {name: _NARROWING if name in read else later for name in matrices}

@@ -102,8 +102,8 @@ def check_signal(seen: TrainingRows) -> list[Finding]:
     trouble = (
         f"The fit is little better than a constant: it explains {max(explained, 0):.0%} of "
         f"the training targets' variance, where a simple model explains {rival:.0%} on rows "
-        "that it has not seen. Widen the prior, train for longer, pass rescale=True, or use "
-        "method='mclmc'."
+        "that it has not seen. Widen the prior, train for longer, pass rescale=True, or state "
+        "neither a prior nor a method."
     )
     return [Finding.at_least("share of the variance explained", explained, least, trouble)]
 
@@ -255,7 +255,7 @@ def check_score(seen: TrainingRows) -> list[Finding]:
     trouble = (
         f"The predictions are needlessly vague: they score {-gains.mean():.2f} nats a row "
         "less on the training rows than a simple model does on rows that it has not seen. "
-        "Widen the network, lower any rate of dropout, or use method='mclmc'."
+        "Widen the network, lower any rate of dropout, or state neither a prior nor a method."
     )
     if (variance <= _EXACT**2 * seen.y.var(0)).any():
         trouble += " First see that no column gives y away: it follows all but exactly from x."

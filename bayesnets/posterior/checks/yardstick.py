@@ -8,6 +8,8 @@ from torch.distributions import StudentT
 
 # Of the kernel, in typical distances between rows. The last is all but a linear model.
 _WIDTHS = (0.15, 0.4, 1.0, 2.5, 15.0)
+_WIDTHS_OF_FEW, _LAGS = (0.25, 0.7), 5
+_CLEARLY = 0.85  # of a squared error; columns picked on these rows gain a little by chance
 _RIDGES = 10.0 ** torch.arange(-9, 2.1, 0.5, dtype=torch.float64, device="cpu")
 
 
@@ -16,17 +18,14 @@ def left_out_errors(x: Tensor, y: Tensor) -> Tensor:
 
     ``x`` has shape ``(rows, columns)``. Both are float64.
     """
-    x, y = ((x - x.mean(0)) / x.std(0).clamp(min=1e-12)) / math.sqrt(x.shape[1]), y - y.mean(0)
-    fits = {width: _ridge(x / width, y) for width in _WIDTHS}
-    width = min(fits, key=lambda width: fits[width][0].square().sum())
-    errors, kernel, weights = fits[width]
-    if x.shape[1] > 1:  # try again, with each column weighed by its slope in that fit
-        pulls = (kernel * weights.T[:8, None]).transpose(1, 2)
-        slopes = pulls.transpose(1, 2) @ x - pulls.sum(1)[..., None] * x
-        relevance = slopes.square().mean((0, 1)).clamp(min=1e-30)
-        x = x * (relevance / relevance.mean()).sqrt()
-        others = [_ridge(x / (factor * width), y)[0] for factor in (0.6, 1.5)]
-        errors = min([errors, *others], key=lambda errors: errors.square().sum())
+    x, y = (x - x.mean(0)) / x.std(0).clamp(min=1e-12), y - y.mean(0)
+    errors = _on_all_columns(x / math.sqrt(x.shape[1]), y)
+    # A wiggle in one column is lost among idle ones.
+    shares, least = _explained_by_each(x, y), _CLEARLY * errors.square().sum()
+    if x.shape[1] > 1 and shares.any() and (1 - shares.max()) * y.square().sum() < least:
+        x = x * (shares / shares.sum()).sqrt()
+        few = min((_ridge(x / width, y)[0] for width in _WIDTHS_OF_FEW), key=torch.norm)
+        return few if few.square().sum() < least else errors
     return errors
 
 
@@ -39,6 +38,31 @@ def gain_from_tails(errors: Tensor) -> Tensor:
     scales = torch.linspace(-6, 0, 40).to(errors).exp().view(-1, 1, 1)
     heavy = StudentT(3.0, 0.0, scales).log_prob(errors).mean(1).amax(0)
     return heavy + math.log(2 * math.pi * math.e) / 2
+
+
+def _explained_by_each(x: Tensor, y: Tensor) -> Tensor:
+    """Return the correlation of targets that are neighbours in a column, or 0 if it may be chance.
+
+    That estimates the share of their variance which a smooth function of the column explains.
+    """
+    ordered = y[x.argsort(dim=0, stable=True)]
+    products = [(ordered[lag:] * ordered[:-lag]).sum((0, 2)) for lag in range(1, _LAGS + 1)]
+    shares = torch.stack(products).mean(0) / y.square().sum()
+    return shares.where(shares > 3 / math.sqrt(_LAGS * len(y)), 0)
+
+
+def _on_all_columns(x: Tensor, y: Tensor) -> Tensor:
+    fits = {width: _ridge(x / width, y) for width in _WIDTHS}
+    width = min(fits, key=lambda width: fits[width][0].square().sum())
+    errors, kernel, weights = fits[width]
+    if x.shape[1] > 1:  # try again, with each column weighed by its slope in that fit
+        pulls = (kernel * weights.T[:8, None]).transpose(1, 2)
+        slopes = pulls.transpose(1, 2) @ x - pulls.sum(1)[..., None] * x
+        relevance = slopes.square().mean((0, 1)).clamp(min=1e-30)
+        x = x * (relevance / relevance.mean()).sqrt()
+        others = [_ridge(x / (factor * width), y)[0] for factor in (0.6, 1.5)]
+        errors = min([errors, *others], key=lambda errors: errors.square().sum())
+    return errors
 
 
 def _ridge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,79 @@
+"""The default sampler learns its prior's scales, and so finds a wiggle among idle columns."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import bayesnets as bn
+from bayesnets.infer.methods.mclmc import ScaledMCLMC
+from bayesnets.posterior.checks.yardstick import left_out_errors
+from tests.problems import fit, seeded
+
+NOISE = 0.3
+
+
+def wiggle(rows, columns, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-1.7, 1.7, (rows, columns))
+    return x, np.sin(4 * x[:, 0]) + NOISE * rng.normal(size=rows)
+
+
+def network(columns):
+    return bn.BNN(seeded(bn.nn.MLP, columns, (32, 32), 1), bn.nn.Gaussian())
+
+
+def test_the_default_finds_the_wiggle_and_names_its_column(tmp_path):
+    (x, y), (x_new, y_new) = wiggle(150, 4, 0), wiggle(1000, 4, 1)
+    fit(network(4), x, y).save(tmp_path / "fit.nc")
+    posterior = bn.Posterior.load(tmp_path / "fit.nc", network(4))
+    pred = posterior.predict(x_new)
+    lower, upper = pred.interval(0.9)
+    assert pred.log_prob(y_new).mean() > -stats.norm(scale=NOISE).entropy() - 0.2
+    assert np.mean((lower < y_new) & (y_new < upper)) == pytest.approx(0.9, abs=0.05)
+    first, *idle = posterior.info["prior_scales"]["hidden.0.weight"]
+    assert first > 5 * max(idle)
+    assert set(posterior.draws) == {*dict(network(4).net.named_parameters()), "noise_scale"}
+
+
+def test_the_posterior_is_that_of_the_stated_hierarchy():
+    """For a line, the weight sums out in closed form, and t and c by Monte Carlo."""
+    x, y = np.array([[1.0], [-1.0]]), np.array([6.0, -6.0])  # the bias is then independent
+    model = bn.BNN(seeded(torch.nn.Linear, 1, 1), bn.nn.Gaussian(3.0))
+    method = ScaledMCLMC(draws=1500, thin=10, energy_variance=1e-4)
+    draws = fit(model, x, y, method=method, may_not_mix=True).draws["weight"].flatten()
+
+    t, c = np.exp(2 * np.random.default_rng(0).normal(size=(2, 400_000)))
+    prior, data = 2 * (0.81 + 0.19 * t) * (0.09 + 0.91 * c), 9 / 2  # variances
+    chances, shrinkage = stats.norm.pdf(6, scale=np.sqrt(prior + data)), prior / (prior + data)
+    mean = np.average(6 * shrinkage, weights=chances)
+    square = np.average((6 * shrinkage) ** 2 + data * shrinkage, weights=chances)
+    assert float(draws.mean()) == pytest.approx(mean, abs=0.2)  # a fixed prior gives 1.85
+    assert float(draws.std()) == pytest.approx(np.sqrt(square - mean**2), rel=0.1)
+
+
+@pytest.mark.parametrize("options", [{"tune": False}, {"method": "mclmc"}])
+def test_the_fixed_prior_can_be_had_and_says_that_it_is_flat(options):
+    with pytest.warns(bn.errors.ConvergenceWarning, match="constant|needlessly vague"):
+        posterior = bn.fit(network(4), *wiggle(150, 4, 0), seed=0, progress=False, **options)
+    assert "prior_scales" not in posterior.info
+
+
+def test_an_ensemble_that_misses_the_wiggle_says_so():
+    with pytest.warns(bn.errors.ConvergenceWarning, match="constant|needlessly vague"):
+        posterior = bn.fit(network(12), *wiggle(200, 12, 0), method="ensemble", seed=0)
+    x, y = wiggle(500, 12, 1)
+    assert np.std(posterior.predict(x).mean - y) > 1.6 * NOISE
+
+
+@pytest.mark.parametrize("columns", [4, 30])
+def test_the_simple_model_reaches_the_noise_and_finds_nothing_in_noise(columns):
+    x, y = map(torch.from_numpy, wiggle(200, columns, 2))
+    assert float(left_out_errors(x, y[:, None]).std()) == pytest.approx(NOISE, rel=0.15)
+    assert left_out_errors(x, y.flip(0)[:, None]).std() > 0.95 * y.std()
+
+
+def test_a_poisson_rate_that_underflows_leaves_a_gradient():
+    output = torch.tensor([-200.0, 1.0], requires_grad=True)
+    bn.nn.Poisson()(output).log_prob(torch.tensor([0.0, 2.0])).sum().backward()
+    np.testing.assert_allclose(output.grad, [0, 2 - np.e], rtol=1e-6)
