@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -53,7 +54,7 @@ class Problem:
     may_tune: bool = True
     narrow: Callable[["Problem", Collection[str]], "Problem"] | None = None
     held: Mapping[str, Tensor] = field(default_factory=dict)
-    settled: dict[str, float] = field(default_factory=dict)
+    settled: dict[str, Any] = field(default_factory=dict)
     findings: dict[str, Finding] = field(default_factory=dict)
 
     @cached_property

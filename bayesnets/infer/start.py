@@ -29,12 +29,15 @@ class Start:
         Whether it resumes a checkpoint of version 0.1, and so keeps to that version's defaults.
     anchor
         Values, by site, around which fresh weights begin. An optimiser might never get there.
+    stretch
+        Factors, by site, on fresh weights, for the same reason.
     """
 
     is_trained: bool = False
     previous: FitResult | None = None
     resumes_0_1: bool = False
     anchor: Mapping[str, Tensor] = field(default_factory=dict)
+    stretch: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def is_warm(self) -> bool:
@@ -81,6 +84,8 @@ class Start:
         values = layout.split(theta)
         for name in values.keys() & self.anchor.keys():
             values[name] = values[name] - values[name].mean() + self.anchor[name].to(theta)
+        for name in values.keys() & self.stretch.keys():
+            values[name] = values[name] * self.stretch[name]
         return layout.flatten(values)
 
 

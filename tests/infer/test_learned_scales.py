@@ -1,4 +1,4 @@
-"""The default sampler learns its prior's scales, and so finds a wiggle among idle columns."""
+"""The default prior's scales follow the data, so that a wiggle is found among idle columns."""
 
 import numpy as np
 import pytest
@@ -59,11 +59,16 @@ def test_the_fixed_prior_can_be_had_and_says_that_it_is_flat(options):
     assert "prior_scales" not in posterior.info
 
 
-def test_an_ensemble_that_misses_the_wiggle_says_so():
-    with pytest.warns(bn.errors.ConvergenceWarning, match="constant|needlessly vague"):
-        posterior = bn.fit(network(12), *wiggle(200, 12, 0), method="ensemble", seed=0)
-    x, y = wiggle(500, 12, 1)
-    assert np.std(posterior.predict(x).mean - y) > 1.6 * NOISE
+@pytest.mark.parametrize("method", ["ensemble", "laplace"])
+def test_a_tuned_optimiser_finds_it_too_and_goes_on_from_there(method, tmp_path):
+    (x, y), (x_new, y_new) = wiggle(240, 12, 0), wiggle(500, 12, 1)
+    fit(network(12), x[:200], y[:200], method=method).save(tmp_path / "fit.nc")
+    first = bn.Posterior.load(tmp_path / "fit.nc", network(12))
+    for posterior in (first, fit(network(12), x, y, method=method, init=first)):
+        assert (
+            posterior.predict(x_new).log_prob(y_new).mean() > -stats.norm(0, NOISE).entropy() - 0.25
+        )
+        assert np.argmax(posterior.info["prior_scales"]["hidden.0.weight"]) == 0
 
 
 @pytest.mark.parametrize("columns", [4, 30])

@@ -72,7 +72,7 @@ class Tuning:
             return cls(problem, objective, training)
         score = first_score(problem)
         # Fresh weights, since those of a warm start have seen the held-out rows.
-        start = Start(anchor=problem.start.anchor)
+        start = Start(anchor=problem.start.anchor, stretch=problem.start.stretch)
         fresh = start.vectors(problem.density, None, problem.seed / "rehearsal", FOLDS)
         starts = list(map(begin, fresh))
         pace = Pace.of(problem, objective.density, starts[0], training)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from bayesnets.infer.method import Method, tunes
 from bayesnets.infer.optimiser import Objective, Training
@@ -20,6 +21,7 @@ from bayesnets.infer.tuning.scope import (
     is_tunable_classifier,
 )
 from bayesnets.infer.tuning.slopes import slopes_of
+from bayesnets.infer.tuning.wiggles import column_spreads
 from bayesnets.model.bound import BoundModel
 from bayesnets.nn.bnn import BNN, centres_of
 from bayesnets.nn.priors import SPREAD
@@ -32,6 +34,7 @@ _FEWEST_ROWS = 60  # with fewer, the folds may miss a clear signal and pin the n
 # Factors on a flattened prior. A narrower one has the same modes at a greater weight of the data,
 # where a guide is about as wide as least squares is. Dropout's own noise would drown the gain.
 _FLATTENED = {"ensemble": 1.0, "laplace": 1.0, "swag": 1.0, "svi": 0.35, "ivon": 0.35}
+_STRETCH = 3  # of fresh weights that read a wiggle, which would else take most of a run to grow
 
 Bind = Callable[[Callable], BoundModel]
 
@@ -44,7 +47,7 @@ def with_settled_prior(problem: Problem, method: Method, bind: Bind) -> Problem:
     if not (is_open and isinstance(model, BNN)):
         return problem
     if is_regression(model):
-        return problem if method.samples else _flattened(model, problem, method, bind)
+        return problem if method.samples else _reshaped(model, problem, method, bind)
     if has_counts(model):
         return problem if method.samples else _levelled(model, problem, bind)
     has_classes = is_tunable_classifier(model, problem.density, problem.data, problem.start)
@@ -53,16 +56,23 @@ def with_settled_prior(problem: Problem, method: Method, bind: Bind) -> Problem:
     return problem
 
 
-def _flattened(model: BNN, problem: Problem, method: Method, bind: Bind) -> Problem:
+def _reshaped(model: BNN, problem: Problem, method: Method, bind: Bind) -> Problem:
     factor, previous = _FLATTENED.get(method.name), problem.start.previous
     is_fine_tuned = any(centre.any() for centre in centres_of(model).values())
-    if not factor or is_fine_tuned or not (spreads := flattening_spreads(problem)):
-        was_flat = previous and INPUT_SPREAD in previous.info  # and would miss what the folds find
-        return replace(problem, start=Start()) if was_flat else problem
-    problem.settled[INPUT_SPREAD] = factor * min(spreads.values())
+    spreads: dict[str, Tensor] = {}
+    if factor and not is_fine_tuned and (flat := flattening_spreads(problem)):
+        problem.settled[INPUT_SPREAD] = factor * min(flat.values())
+        spreads = {name: problem.rows.new_tensor(factor * each) for name, each in flat.items()}
+    elif previous and INPUT_SPREAD in previous.info:  # it would miss what the folds find
+        problem = replace(problem, start=Start())
+    if not (is_fine_tuned or spreads) and (spreads := column_spreads(problem)):
+        problem.settled["prior_scales"] = {name: each.tolist() for name, each in spreads.items()}
+        stretch = {name: _STRETCH * each for name, each in spreads.items()}
+        problem = replace(problem, start=replace(problem.start, stretch=stretch))
+    if not spreads:
+        return problem
     centres = {name: torch.zeros_like(problem.density.sites[name].start) for name in spreads}
-    centres |= {name + SPREAD: problem.rows.new_tensor(factor * s) for name, s in spreads.items()}
-    function = centred(model, centres)
+    function = centred(model, centres | {name + SPREAD: each for name, each in spreads.items()})
     return replace(problem, function=function, model=bind(function))
 
 

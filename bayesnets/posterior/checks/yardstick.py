@@ -10,6 +10,7 @@ from torch.distributions import StudentT
 _WIDTHS = (0.15, 0.4, 1.0, 2.5, 15.0)
 _WIDTHS_OF_FEW, _LAGS = (0.25, 0.7), 5
 _CLEARLY = 0.85  # of a squared error; columns picked on these rows gain a little by chance
+_BENT = 0.2  # share of the variance that a curve in one column explains, and a line does not
 _RIDGES = 10.0 ** torch.arange(-9, 2.1, 0.5, dtype=torch.float64, device="cpu")
 
 
@@ -18,15 +19,20 @@ def left_out_errors(x: Tensor, y: Tensor) -> Tensor:
 
     ``x`` has shape ``(rows, columns)``. Both are float64.
     """
-    x, y = (x - x.mean(0)) / x.std(0).clamp(min=1e-12), y - y.mean(0)
-    errors = _on_all_columns(x / math.sqrt(x.shape[1]), y)
-    # A wiggle in one column is lost among idle ones.
-    shares, least = _explained_by_each(x, y), _CLEARLY * errors.square().sum()
-    if x.shape[1] > 1 and shares.any() and (1 - shares.max()) * y.square().sum() < least:
-        x = x * (shares / shares.sum()).sqrt()
-        few = min((_ridge(x / width, y)[0] for width in _WIDTHS_OF_FEW), key=torch.norm)
-        return few if few.square().sum() < least else errors
-    return errors
+    x, y = _standardised(x), y - y.mean(0)
+    errors = _on_all_columns(x, y)
+    few = _on_few_columns(x, y, errors)
+    return errors if few is None else few
+
+
+def shares_of_wiggles(x: Tensor, y: Tensor) -> Tensor:
+    """Return what each column explains, if a few clearly do better than all; otherwise zeros."""
+    x, y = _standardised(x), y - y.mean(0)
+    shares = _explained_by_each(x, y)
+    by_lines = (x.T @ y).square().sum(1) / len(x) / y.square().sum()
+    if x.shape[1] < 2 or not (shares - by_lines > _BENT).any():  # which saves most tables the time
+        return torch.zeros_like(shares)
+    return shares * (_on_few_columns(x, y, _on_all_columns(x, y)) is not None)
 
 
 def gain_from_tails(errors: Tensor) -> Tensor:
@@ -38,6 +44,20 @@ def gain_from_tails(errors: Tensor) -> Tensor:
     scales = torch.linspace(-6, 0, 40).to(errors).exp().view(-1, 1, 1)
     heavy = StudentT(3.0, 0.0, scales).log_prob(errors).mean(1).amax(0)
     return heavy + math.log(2 * math.pi * math.e) / 2
+
+
+def _standardised(x: Tensor) -> Tensor:
+    return (x - x.mean(0)) / x.std(0).clamp(min=1e-12)
+
+
+def _on_few_columns(x: Tensor, y: Tensor, others: Tensor) -> Tensor | None:
+    """Return errors that clearly beat the ``others``, as a wiggle is lost among idle columns."""
+    shares, least = _explained_by_each(x, y), _CLEARLY * others.square().sum()
+    if x.shape[1] < 2 or not shares.any() or (1 - shares.max()) * y.square().sum() >= least:
+        return None
+    x = x * (shares / shares.sum()).sqrt()
+    errors = min((_ridge(x / width, y)[0] for width in _WIDTHS_OF_FEW), key=torch.norm)
+    return errors if errors.square().sum() < least else None
 
 
 def _explained_by_each(x: Tensor, y: Tensor) -> Tensor:
@@ -52,6 +72,7 @@ def _explained_by_each(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _on_all_columns(x: Tensor, y: Tensor) -> Tensor:
+    x = x / math.sqrt(x.shape[1])
     fits = {width: _ridge(x / width, y) for width in _WIDTHS}
     width = min(fits, key=lambda width: fits[width][0].square().sum())
     errors, kernel, weights = fits[width]
