@@ -17,7 +17,8 @@ from bayesnets.infer.methods.hmc import NUTS
 from bayesnets.infer.methods.laplace import Laplace
 from bayesnets.infer.methods.laplace.anatomy import Anatomy
 from bayesnets.infer.methods.map import MAP
-from bayesnets.infer.methods.mclmc import MCLMC, ScaledMCLMC
+from bayesnets.infer.methods.mclmc import MCLMC
+from bayesnets.infer.methods.scaled_mclmc import ScaledMCLMC
 from bayesnets.infer.methods.svi.method import SVI
 from bayesnets.infer.methods.swag import SWAG
 from bayesnets.infer.start import Start, initial

@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 import bayesnets as bn
-from bayesnets.infer.methods.mclmc import ScaledMCLMC
+from bayesnets.infer.methods.scaled_mclmc import ScaledMCLMC
 from bayesnets.posterior.checks.yardstick import left_out_errors
 from tests.problems import fit, seeded
 
@@ -34,6 +34,21 @@ def test_the_default_finds_the_wiggle_and_names_its_column(tmp_path):
     first, *idle = posterior.info["prior_scales"]["hidden.0.weight"]
     assert first > 5 * max(idle)
     assert set(posterior.draws) == {*dict(network(4).net.named_parameters()), "noise_scale"}
+
+
+def test_groups_that_share_a_target_are_named_and_not_learned_by_heart():
+    rng = np.random.default_rng(0)
+    features, effects = rng.normal(size=(600, 6)), 0.7 * rng.normal(size=600)
+
+    def rows(groups):
+        x = np.c_[features[groups], rng.normal(size=(len(groups), 6))]
+        return x, 0.7 * x[:, 0] + effects[groups] + 0.005 * rng.normal(size=len(groups))
+
+    (x, y), (x_new, y_new) = rows(rng.integers(120, size=240)), rows(np.arange(200, 600))
+    with pytest.warns(bn.errors.ConvergenceWarning, match="come in groups"):
+        posterior = bn.fit(network(12), x, y, seed=0, progress=False)
+    assert "prior_scales" not in posterior.info
+    assert posterior.predict(x_new).log_prob(y_new).mean() > -stats.norm(0, 0.7).entropy() - 0.5
 
 
 def test_the_posterior_is_that_of_the_stated_hierarchy():

@@ -9,7 +9,7 @@ accept step. Instead ε is tuned so that the energy error's variance per dimensi
 which bounds the bias. A rare step whose error is far too large is undone.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -28,8 +28,6 @@ from bayesnets.infer.chains import (
 )
 from bayesnets.infer.method import Method
 from bayesnets.infer.problem import Problem
-from bayesnets.infer.tuning.layers import inputs_read
-from bayesnets.infer.tuning.scales import ScaledDensity
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
 from bayesnets.model.symmetry import is_network
@@ -207,19 +205,6 @@ class MCLMC(Method):
             }
 
         return step
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScaledMCLMC(MCLMC):
-    """What ``"auto"`` runs on a small table: chains that also learn the default prior's scales."""
-
-    def _sample(self, problem: Problem, density: Density, starts: list[Tensor]) -> FitResult:
-        scaled = ScaledDensity(density, inputs_read(density, starts[0], problem.some_rows))
-        thetas, *records = self._run(problem, scaled, list(map(scaled.extended, starts)))
-        factors = scaled.factors(thetas.flatten(0, 1).cpu())
-        info = {"prior_scales": {n: f.median(0).values.tolist() for n, f in factors.items()}}
-        weights = torch.vmap(torch.vmap(scaled.as_plain))(thetas)
-        return replace(from_chains(problem, density, weights, *records), info=info)
 
 
 def _default_energy_variance(problem: Problem, density: Density) -> float:
