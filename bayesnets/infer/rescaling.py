@@ -116,8 +116,8 @@ def rescaling_of(
             "rescale=True needs a bn.BNN: a hand-written model's priors and constants are in the "
             "units that you chose. Leave it out, or standardise the data yourself."
         )
-    is_trained = not start.is_fresh or model.earlier or getattr(method, "networks", None)
-    if is_trained and inherited.get("kind") != RESCALED:
+    is_trained = not start.is_fresh or getattr(method, "networks", None) is not None
+    if model.earlier or (is_trained and inherited.get("kind") != RESCALED):
         raise ValueError(
             "rescale=True would feed other units to weights that are trained already. Leave it "
             "out, and pass the rows in the form that those weights were trained on."

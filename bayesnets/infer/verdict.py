@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bayesnets.errors import ConvergenceWarning, warn
 from bayesnets.infer.approximation import PARETO_K
+from bayesnets.infer.centring import fine_tunes
 from bayesnets.infer.copies import are_repeated, effective_rows, places_of, sample_by_weight
 from bayesnets.infer.method import Method
 from bayesnets.infer.precision import advice_on_precision
@@ -73,7 +74,9 @@ def examined(problem: Problem, method: Method, result: FitResult, whole: Problem
         findings += _on_validation_rows(problem, result, problem.validation.rows)
     if isinstance(whole.function, BNN) and whole.function.earlier:
         findings += check_memories(whole.model, result, whole.function.earlier.memories)
-    if isinstance(whole.data, Stream) and "loss" in result.history:
+    keeps_weights = problem.start.is_trained and not fine_tunes(problem.start, method)
+    is_trained_here = "loss" in result.history and (not keeps_weights or method.takes_index)
+    if isinstance(whole.data, Stream) and is_trained_here:
         findings += _on_order(whole.data)
     return replace(result, findings=findings)
 

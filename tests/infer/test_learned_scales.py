@@ -51,6 +51,23 @@ def test_groups_that_share_a_target_are_named_and_not_learned_by_heart():
     assert posterior.predict(x_new).log_prob(y_new).mean() > -stats.norm(0, 0.7).entropy() - 0.5
 
 
+def test_sparse_rows_and_rows_without_weight_are_not_taken_for_groups():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1.5, 1.5, (20, 6))
+    model = bn.BNN(seeded(bn.nn.MLP, 6, (16,), 1), bn.nn.Gaussian(0.005))
+    assert "prior_scales" in fit(model, x, np.sin(x).sum(1)).info
+    x = np.r_[np.linspace(-2, 0, 25).repeat(2), np.linspace(1, 2, 25)][:, None]
+    y, weight = np.sin(2 * x[:, 0]) + 0.05 * rng.normal(size=75), 1.0 * (x[:, 0] < 0.5)
+    assert "prior_scales" in fit(network(1), x, y, sample_weight=weight).info
+
+
+def test_a_constant_target_does_not_hide_anothers_wiggle():
+    x, y = wiggle(150, 8, 0)
+    model = bn.BNN(seeded(bn.nn.MLP, 8, (32, 32), 2), bn.nn.Gaussian(NOISE))
+    posterior = fit(model, x, np.c_[y, np.full(150, 0.1)], method="laplace")
+    assert np.std(posterior.predict(x).mean[:, 0] - np.sin(4 * x[:, 0])) < 0.5 * NOISE
+
+
 def test_the_posterior_is_that_of_the_stated_hierarchy():
     """For a line, the weight sums out in closed form, and t and c by Monte Carlo."""
     x, y = np.array([[1.0], [-1.0]]), np.array([6.0, -6.0])  # the bias is then independent

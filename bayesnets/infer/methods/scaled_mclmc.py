@@ -11,12 +11,15 @@ from bayesnets.infer.methods.mclmc import MCLMC
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.layers import inputs_read
 from bayesnets.infer.tuning.scales import ScaledDensity
+from bayesnets.infer.tuning.scope import stated_noise
 from bayesnets.model.density import Density
+from bayesnets.model.inputs import Batch
 from bayesnets.posterior.checks.report import Finding
-from bayesnets.posterior.checks.training_rows import ROWS, TrainingRows, flat, is_table
+from bayesnets.posterior.checks.training_rows import ROWS, TrainingRows, columns_of, flat, is_table
 from bayesnets.posterior.draws import FitResult
 
 _MOST_DOUBT = 3  # sds of the noise, between neighbouring rows; a sound fit has about 1
+_MANY_VALUES = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +46,9 @@ class ScaledMCLMC(MCLMC):
 def _check_between(problem: Problem, result: FitResult) -> Finding:
     """See how far the draws part, halfway from a quarter of the rows to their neighbours."""
     rows, doubt = next(problem.data.shuffled(ROWS, problem.seed / "rows")), 0.0
-    if is_table(rows.x):
-        share = len(rows.y) / len(problem.data)
+    share, rows = len(rows.y) / len(problem.data), rows.take(rows.weight > 0)
+    # Sparse rows with little noise leave as much doubt, but share no values.
+    if is_table(rows.x) and len(rows.y) and not stated_noise(problem.function) and _are_tied(rows):
         seen = TrainingRows(problem.model, result, rows, problem.data, share)
         with np.errstate(all="ignore"):
             means, noises = map(flat, seen.family.moments(seen.between))
@@ -56,3 +60,9 @@ def _check_between(problem: Problem, result: FitResult) -> Finding:
         "groups, or fit one row of each."
     )
     return Finding.at_most("spread between rows over the noise", doubt, _MOST_DOUBT, trouble)
+
+
+def _are_tied(rows: Batch) -> bool:
+    """Tell whether a column of many values repeats them, as one that describes a group does."""
+    counts = (len(column.unique()) for column in columns_of(rows.x).T)
+    return any(_MANY_VALUES <= count <= 0.75 * len(rows.y) for count in counts)

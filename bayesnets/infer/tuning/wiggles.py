@@ -27,7 +27,8 @@ def column_spreads(problem: Problem) -> dict[str, Tensor]:
     order = torch.randperm(len(y), generator=(problem.seed / "wiggles").generator())
     if len(kept := order[is_usable[order]][:ROWS]) < _FEWEST_ROWS:
         return {}
-    y, spreads = y[kept] / y[kept].std(0).clamp(min=1e-30), {}
+    y = y[kept][:, (y[kept] != y[kept[0]]).any(0)]
+    y, spreads = y / y.std(0), {}
     for name, x in inputs_read(problem.density, problem.starts(1)[0], rows).items():
         if x.shape[:-1] == rows.weight.shape:
             shares = shares_of_wiggles(x.cpu().double()[kept], y)

@@ -87,7 +87,8 @@ def check_signal(seen: TrainingRows) -> list[Finding]:
     if not seen.has_equal_rival:
         return []
     constant = np.square(seen.y - seen.y.mean(0))
-    units = 1 if seen.family.class_axes else constant.mean(0).clip(1e-30)
+    variances = np.where(np.ptp(seen.y, 0), constant.mean(0), math.inf)  # nothing to explain
+    units = 1 if seen.family.class_axes else variances
     constant, own = (constant / units).sum(1), (np.square(seen.y - seen.mean) / units).sum(1)
     explained = 1 - own.mean() / constant.mean() if constant.any() else math.nan
     if not np.isfinite(explained):

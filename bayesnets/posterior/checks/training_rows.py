@@ -181,7 +181,7 @@ class TrainingRows:
     @cached_property
     def rival_errors(self) -> np.ndarray:
         """The simple model's, with each row left out in turn: ``(rows, entries)``."""
-        units = 1 if self.family.class_axes else self.y.std(0).clip(1e-30)
+        units = 1 if self.family.class_axes else np.where(np.ptp(self.y, 0), self.y.std(0), 1)
         y = torch.from_numpy(self.y / units)
         return left_out_errors(columns_of(self.rows.x), y).numpy() * units
 
