@@ -15,7 +15,7 @@ from bayesnets.model.inputs import Batch, parts
 from bayesnets.runtime.seeds import Seed
 
 _CHANCE = 0.02  # real columns depend on each other, so chance gives far more than is worked out
-_MANY_VALUES = 20  # in a column that is measured, and not a set of levels
+MANY_VALUES = 20  # in a column that is measured, and not a set of levels
 # A mean count of each distinct row at which exact posteriors were seen to lose their noise.
 REPEATED = 1.05
 _HEAVY = 1.5  # the heft at which they were seen to learn their heavy rows by heart
@@ -32,9 +32,14 @@ def places_of(rows: Batch) -> Tensor:
     places = _numbered(inputs)
     if places.max() >= originals.max():
         return originals
-    is_measured = any(len(column.unique()) >= _MANY_VALUES for column in inputs.T)
+    is_measured = any(len(column.unique()) >= MANY_VALUES for column in inputs.T)
     are_levels = places.max() < 2 * inputs.shape[1]  # as when each has an indicator of its own
     return places if is_measured and not are_levels else originals
+
+
+def firsts_of(places: Tensor) -> Tensor:
+    """Return the numbers of the rows that come first at their places, in order."""
+    return torch.from_numpy(np.sort(np.unique(places.numpy(), return_index=True)[1]))
 
 
 def excess_over_replicates(rows: Batch, residuals: Tensor) -> float | None:

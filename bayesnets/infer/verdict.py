@@ -2,14 +2,19 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from bayesnets.errors import ConvergenceWarning, warn
 from bayesnets.infer.approximation import PARETO_K
 from bayesnets.infer.centring import fine_tunes
-from bayesnets.infer.copies import are_repeated, effective_rows, places_of, sample_by_weight
+from bayesnets.infer.copies import (
+    are_repeated,
+    effective_rows,
+    firsts_of,
+    places_of,
+    sample_by_weight,
+)
 from bayesnets.infer.method import Method
 from bayesnets.infer.precision import advice_on_precision
 from bayesnets.infer.problem import Problem
@@ -167,5 +172,5 @@ def _is_long(problem: Problem, result: FitResult) -> bool:
 def _one_at_each_place(rows: Batch) -> tuple[Batch, Tensor]:
     """Return the first row at each place, and the weight of all the rows there."""
     places = places_of(rows)
-    firsts = torch.from_numpy(np.sort(np.unique(places.numpy(), return_index=True)[1]))
+    firsts = firsts_of(places)
     return rows.take(firsts), places.bincount(rows.weight.cpu().double())[places[firsts]]

@@ -33,6 +33,7 @@ def test_the_default_finds_the_wiggle_and_names_its_column(tmp_path):
     assert np.mean((lower < y_new) & (y_new < upper)) == pytest.approx(0.9, abs=0.05)
     first, *idle = posterior.info["prior_scales"]["hidden.0.weight"]
     assert first > 5 * max(idle)
+    assert "between rows" not in str(posterior.check())  # with no ties, that was not measured
     assert set(posterior.draws) == {*dict(network(4).net.named_parameters()), "noise_scale"}
 
 

@@ -6,7 +6,7 @@ A prior that is wide enough for the wiggle would let every idle column fit the n
 import torch
 from torch import Tensor
 
-from bayesnets.infer.copies import places_of
+from bayesnets.infer.copies import firsts_of, places_of
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.layers import inputs_read
 from bayesnets.posterior.checks.training_rows import ROWS
@@ -20,10 +20,9 @@ def column_spreads(problem: Problem) -> dict[str, Tensor]:
     """Return factors on the prior scale of each column, for the matrices that read a wiggle."""
     rows = problem.data.everything()
     y = rows.y.reshape(len(rows.y), -1).cpu().double()
-    rows_at = torch.arange(len(y))
-    firsts = torch.full_like(rows_at, len(y)).scatter_reduce(0, places_of(rows), rows_at, "amin")
     # One row at each place, or a row that is left out would be predicted by its twin.
-    is_usable = torch.isin(rows_at, firsts) & (rows.weight.cpu() > 0) & y.isfinite().all(1)
+    is_first = torch.isin(torch.arange(len(y)), firsts_of(places_of(rows)))
+    is_usable = is_first & (rows.weight.cpu() > 0) & y.isfinite().all(1)
     order = torch.randperm(len(y), generator=(problem.seed / "wiggles").generator())
     if len(kept := order[is_usable[order]][:ROWS]) < _FEWEST_ROWS:
         return {}
