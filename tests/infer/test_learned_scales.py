@@ -87,7 +87,7 @@ def test_the_posterior_is_that_of_the_stated_hierarchy():
 
 @pytest.mark.parametrize("options", [{"tune": False}, {"method": "mclmc"}])
 def test_the_fixed_prior_can_be_had_and_says_that_it_is_flat(options):
-    with pytest.warns(bn.errors.ConvergenceWarning, match="constant|needlessly vague"):
+    with pytest.warns(bn.errors.ConvergenceWarning, match="misses a clear signal"):
         posterior = bn.fit(network(4), *wiggle(150, 4, 0), seed=0, progress=False, **options)
     assert "prior_scales" not in posterior.info
 
@@ -102,6 +102,17 @@ def test_a_tuned_optimiser_finds_it_too_and_goes_on_from_there(method, tmp_path)
             posterior.predict(x_new).log_prob(y_new).mean() > -stats.norm(0, NOISE).entropy() - 0.25
         )
         assert np.argmax(posterior.info["prior_scales"]["hidden.0.weight"]) == 0
+
+
+@pytest.mark.parametrize("method", ["ensemble", "svi"])
+def test_a_tuned_optimiser_finds_columns_that_matter_only_together(method):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1.7, 1.7, (1200, 8))
+    y = 2 * np.sin(2 * x[:, 2]) * np.sin(2 * x[:, 5]) + NOISE * rng.normal(size=1200)
+    posterior = fit(network(8), x[:200], y[:200], method=method)
+    score = posterior.predict(x[200:]).log_prob(y[200:]).mean()
+    assert score > -stats.norm(0, NOISE).entropy() - 0.3
+    assert set(np.argsort(posterior.info["prior_scales"]["hidden.0.weight"])[-2:]) == {2, 5}
 
 
 @pytest.mark.parametrize("columns", [4, 30])

@@ -8,13 +8,11 @@ import pytest
 import torch
 from pyro.infer.autoguide import AutoNormal
 from scipy import ndimage, stats
-from sklearn.linear_model import LinearRegression
-from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnets as bn
 from bayesnets.posterior.checks.neighbours import neighbour_correlation
-from bayesnets.posterior.checks.yardstick import gain_from_tails, left_out_errors
 from tests.problems import Conjugate, Groups, fit, noisy_columns, ripple, seeded, wavy
 
 
@@ -381,13 +379,29 @@ def test_a_fit_that_takes_detail_for_noise_is_loud():
     assert posterior.predict(x).std.mean() > 0.2  # twice the true noise
 
 
-def test_the_simple_model_is_as_good_as_least_squares_on_a_line():
+def test_a_fit_that_finds_a_slope_and_misses_a_wiggle_is_loud():
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(120, 20))
-    y = x @ rng.normal(size=20) / 20**0.5 + 0.01 * rng.normal(size=120)
-    theirs = y - cross_val_predict(LinearRegression(), x, y, cv=LeaveOneOut())
-    ours = left_out_errors(torch.tensor(x), torch.tensor(y)[:, None])
-    assert float(ours.std()) == pytest.approx(theirs.std(), rel=0.15)
+    x = rng.uniform(-1.7, 1.7, (150, 6))
+    wiggle = np.sin(2 * x[:, 1]) * np.sin(2 * x[:, 2])
+    y = 0.7 * x[:, 0] + wiggle + 0.1 * rng.normal(size=150)
+    model = bn.BNN(seeded(bn.nn.MLP, 6, (16,), 1), bn.nn.Gaussian(), bn.nn.NormalPrior(0.3))
+    posterior, said = warned(model, x, y, method="laplace")
+    assert "misses a clear signal" in said
+    assert np.corrcoef(y - posterior.predict(x).mean, wiggle)[0, 1] > 0.9
+
+
+def test_a_vague_fit_is_loud_though_a_few_far_rows_make_up_the_simple_models_error():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1150, 2))
+    y = np.cos(x @ rng.normal(0, 2, (2, 100)) + rng.uniform(0, 7, 100)).sum(1) / 7
+    y += 0.03 * rng.normal(size=1150)
+    model = bn.BNN(seeded(bn.nn.MLP, 2, (32, 32), 1), bn.nn.Gaussian())
+    posterior, said = warned(model, x[:150], y[:150], method="ensemble")
+    assert "nats a row less on the training rows" in said
+    peer = GaussianProcessRegressor(kernels.RBF(0.5), alpha=0.03**2, optimizer=None)
+    mean, sd = peer.fit(x[:150], y[:150]).predict(x[150:], return_std=True)
+    theirs = stats.norm.logpdf(y[150:], mean, np.hypot(sd, 0.03)).mean()
+    assert posterior.predict(x[150:]).log_prob(y[150:]).mean() < theirs - 0.5
 
 
 def test_a_vague_fit_to_a_column_that_gives_the_target_away_is_loud():
@@ -396,16 +410,6 @@ def test_a_vague_fit_to_a_column_that_gives_the_target_away_is_loud():
     posterior, said = warned(model, x, x[:, 0], method="svi")
     assert "no column gives y away" in said
     assert posterior.predict(x).std.mean() > 0.005  # least squares has no error at all
-
-
-def test_the_gain_from_heavy_tails_is_that_of_scipy():
-    errors = np.random.default_rng(0).standard_t([1, 3, 100], (300, 3))
-    theirs = [
-        stats.t.logpdf(e, *stats.t.fit(e, f0=3, floc=0)).mean()
-        - stats.norm.logpdf(e, *stats.norm.fit(e, floc=0)).mean()
-        for e in errors.T
-    ]
-    np.testing.assert_allclose(gain_from_tails(torch.tensor(errors)), theirs, atol=0.01)
 
 
 def test_wrong_values_under_a_gaussian_noise_are_loud_and_the_cure_works():

@@ -9,7 +9,7 @@ training along a ``path.py``, and ``Tuning`` then trains for good, with any ``he
 noise at its level. For classes, ``prior.py`` first centres the prior on an ``anchor.py``, gives its
 ``slopes.py`` a width by each column's ``relevance.py``, and settles a sampler's. For counts, it
 centres only the output. For a regression that is nearly a ``plane.py``, it narrows the first
-``layers.py``, and for one that has ``wiggles.py`` in a few columns, it widens theirs. Weights that
+``layers.py``, and for one that varies along a few ``columns.py``, it widens theirs. Weights that
 have no prior get a ``decay.py``, and are a sampler's ``points.py``.
 
 Where ``"auto"`` samples, it needs no folds, and learns the prior's ``scales.py`` with the weights.

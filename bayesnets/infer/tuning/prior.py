@@ -12,6 +12,7 @@ from bayesnets.infer.optimiser import Objective, Training
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
 from bayesnets.infer.tuning.anchor import anchor_of, level_of
+from bayesnets.infer.tuning.columns import column_spreads
 from bayesnets.infer.tuning.final import Tuning
 from bayesnets.infer.tuning.plane import INPUT_SPREAD, flattening_spreads
 from bayesnets.infer.tuning.scope import (
@@ -21,7 +22,6 @@ from bayesnets.infer.tuning.scope import (
     is_tunable_classifier,
 )
 from bayesnets.infer.tuning.slopes import slopes_of
-from bayesnets.infer.tuning.wiggles import column_spreads
 from bayesnets.model.bound import BoundModel
 from bayesnets.nn.bnn import BNN, centres_of
 from bayesnets.nn.priors import SPREAD

@@ -26,6 +26,7 @@ CLAIMED_ERROR = "a simple model's error over the claimed"
 _MANY_DRAWS, _FEWEST_ROWS = 100, 8
 _SLIGHT, _EXACT = 0.03, 0.003  # spreads, as shares of the targets'
 _LEAST_ADMITTED = 0.4
+_MISSED = 0.15  # of the targets' variance
 _RAW = 10.0  # standardised targets are never this large on average
 
 
@@ -94,14 +95,15 @@ def check_signal(seen: TrainingRows) -> list[Finding]:
     if not np.isfinite(explained):
         return []
     least, rival = -math.inf, 0.0
-    if explained < 0.5:  # or else no rival could explain twice as much
+    if explained < 1 - _MISSED:
         gains = (constant - (np.square(seen.rival_errors) / units).sum(1)) / constant.mean()
         rival = gains.mean()
         # The rival was the best of several tries, so it gains a little on pure noise.
-        if rival > 0.15 and rival > 2.5 * gains.std() / math.sqrt(len(gains)):
-            least = rival / 2
+        if rival > _MISSED and rival > 2.5 * gains.std() / math.sqrt(len(gains)):
+            least = max(rival / 2, rival - _MISSED)
+    fault = "is little better than a constant" if explained < rival / 2 else "misses a clear signal"
     trouble = (
-        f"The fit is little better than a constant: it explains {max(explained, 0):.0%} of "
+        f"The fit {fault}: it explains {max(explained, 0):.0%} of "
         f"the training targets' variance, where a simple model explains {rival:.0%} on rows "
         "that it has not seen. Widen the prior, train for longer, pass rescale=True, or state "
         "neither a prior nor a method."
@@ -165,7 +167,7 @@ def check_residuals(seen: TrainingRows, is_held_out: bool) -> list[Finding]:
     spread = flat(seen.family.moments(seen.between)[0]).var(0).mean(0)
     admitted = np.square(seen.y - seen.mean).mean(0) + 2 * spread
     if (admitted < _LEAST_ADMITTED * noise).any():  # a noise may be stated too large
-        noise = np.minimum(noise, seen.rival_variance(0))
+        noise = np.minimum(noise, np.square(seen.rival_errors).mean(0))
     share = (admitted / noise.clip(1e-30)).min()
     trouble = (
         "The network seems to have learned its rows' noise: their residuals and the draws' spread "
@@ -212,6 +214,8 @@ def check_confidence(seen: TrainingRows, is_held_out: bool, is_repeated: bool) -
     strict = lenient if is_held_out else chance
     # The many light rows would hide from the residuals that the few heavy ones were followed.
     is_hidden = is_repeated or seen.is_tilted
+    if not (is_hidden or is_held_out):
+        strict /= 2  # the residuals must then say so too, and they come from all the rows
     limit = strict if is_hidden else _limit(seen, rival - claimed, strict, lenient)
     trouble = (
         f"The classifier seems to have learned its rows by heart: it expects to err on "
@@ -226,7 +230,7 @@ def check_width(seen: TrainingRows) -> list[Finding]:
     """See whether draws differ more, on or near their rows, than a simple model errs on others."""
     if not (seen.has_rival and isinstance(seen.family, LocationScale)) or len(seen.numbers) < 2:
         return []
-    errors = seen.rival_variance(_SLIGHT)
+    errors = np.maximum(np.square(seen.usual_forecast()[0]).mean(0), _SLIGHT**2 * seen.y.var(0))
     errors = np.where(errors, errors, math.inf)
     # A linearised network may pass through its rows, and say next to nothing between them.
     loc, scale = (flat(seen.between[name]) for name in ("loc", "scale"))
@@ -245,20 +249,22 @@ def check_score(seen: TrainingRows) -> list[Finding]:
     """See whether the fit foretells its own rows worse than a simple model does unseen ones."""
     if not (seen.has_equal_rival and seen.learns_noise):
         return []
-    if not (variance := seen.rival_variance(_EXACT)).all():
+    errors, variances = seen.usual_forecast()
+    variances = np.maximum(variances, _EXACT**2 * seen.y.var(0))  # or they would shame any fit
+    if not variances.all():
         return []
     y = seen.y.reshape(seen.parameters["loc"].shape[1:])
     by_draw = flat(seen.family.log_prob(seen.parameters, y))
     own = np.logaddexp.reduce(by_draw, 0) - math.log(len(by_draw))
-    rival = -(np.square(seen.rival_errors) / variance + np.log(2 * math.pi * variance)).sum(1) / 2
-    gains = ((own.sum(1) - rival) / len(variance)).clip(-10)
+    rival = -(np.square(errors) / variances + np.log(2 * math.pi * variances)) / 2
+    gains = (own - rival).mean(1).clip(-10)
     least = min(-0.2, -2.5 * gains.std() / math.sqrt(len(gains)))
     trouble = (
         f"The predictions are needlessly vague: they score {-gains.mean():.2f} nats a row "
         "less on the training rows than a simple model does on rows that it has not seen. "
         "Widen the network, lower any rate of dropout, or state neither a prior nor a method."
     )
-    if (variance <= _EXACT**2 * seen.y.var(0)).any():
+    if (np.median(variances, 0) <= _EXACT**2 * seen.y.var(0)).any():
         trouble += " First see that no column gives y away: it follows all but exactly from x."
     return [Finding.at_least("log score over a simple model's", gains.mean(), least, trouble)]
 

@@ -12,7 +12,7 @@ from bayesnets.model.inputs import Batch, Inputs, apply, parts, row_size
 from bayesnets.model.sites import Role, Site
 from bayesnets.model.symmetry import frozen_weights, is_network
 from bayesnets.posterior.checks.neighbours import neighbour_correlation
-from bayesnets.posterior.checks.yardstick import left_out_errors
+from bayesnets.posterior.checks.yardstick import Process
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.prediction import Predictor
 from bayesnets.predictive.families import Categorical, ClassFamily, Family, LocationScale
@@ -179,15 +179,26 @@ class TrainingRows:
         return self.has_rival and bool(weight.max() <= 2 * weight.min()) and not self.is_tilted
 
     @cached_property
+    def _rival(self) -> Process:
+        return Process.fitted(columns_of(self.rows.x), torch.from_numpy(self.y / self._units))
+
+    @cached_property
     def rival_errors(self) -> np.ndarray:
         """The simple model's, with each row left out in turn: ``(rows, entries)``."""
-        units = 1 if self.family.class_axes else np.where(np.ptp(self.y, 0), self.y.std(0), 1)
-        y = torch.from_numpy(self.y / units)
-        return left_out_errors(columns_of(self.rows.x), y).numpy() * units
+        return self._rival.by_column().left_out_errors.numpy() * self._units
 
-    def rival_variance(self, floor: float) -> np.ndarray:
-        """Return their mean square, with a floor: exact targets would shame any fit."""
-        return np.maximum(np.square(self.rival_errors).mean(0), floor**2 * self.y.var(0))
+    def usual_forecast(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the same errors, and their variances, if it treats all columns alike.
+
+        No fit need be sharper than that.
+        """
+        errors = self._rival.left_out_errors.numpy() * self._units
+        variances = self._rival.left_out_variances.numpy()
+        return errors, variances * (np.square(errors) / variances).mean(0)
+
+    @property
+    def _units(self) -> np.ndarray | float:
+        return 1 if self.family.class_axes else np.where(np.ptp(self.y, 0), self.y.std(0), 1)
 
     @property
     def _sites(self) -> list[Site]:

@@ -1,17 +1,117 @@
-"""What a simple model makes of a table: kernel ridge regression, scored by leaving each row out."""
+"""What a simple model makes of a table: a Gaussian process, scored by leaving each row out.
+
+The evidence sets a length for each column (Rasmussen and Williams, 2006, sections 5.1 and 5.4).
+The kernel's amplitude is profiled out, and all targets share it.
+"""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.distributions import StudentT
 
-# Of the kernel, in typical distances between rows. The last is all but a linear model.
-_WIDTHS = (0.15, 0.4, 1.0, 2.5, 15.0)
-_WIDTHS_OF_FEW, _LAGS = (0.25, 0.7), 5
-_CLEARLY = 0.85  # of a squared error; columns picked on these rows gain a little by chance
-_BENT = 0.2  # share of the variance that a curve in one column explains, and a line does not
-_RIDGES = 10.0 ** torch.arange(-9, 2.1, 0.5, dtype=torch.float64, device="cpu")
+# Where a climb may begin: the root of the rates' sum of squares, and the ridge.
+_ALIKE = ((0.05, 1e-7), (0.5, 1e-4), (0.3, 0.03), (1.0, 0.3), (3.0, 0.03), (8.0, 0.1))
+_APART, _OF_FEW, _RIDGE = (1.0, 2.0), (1.5, 4.0), 0.5
+_LOG_RATES, _LOG_RIDGES = (-6.0, 2.0), (-20.0, 5.0)
+_STEPS_ALIKE, _STEPS_APART = 8, 16
+_FIRST_STEP, _LONGEST_STEP, _GROWTH = 0.4, 1.5, 1.3
+_CHANCE = 5.0  # nats that separate lengths may gain by it, besides one for each column
+_LAGS = 5
+
+
+@dataclass(frozen=True)
+class Process:
+    """The kernel ``exp(-|rates * (x - x')|² / 2)``, plus a ridge for the noise.
+
+    Attributes
+    ----------
+    x, y
+        Standardised inputs and centred targets: ``(rows, columns)`` and ``(rows, targets)``.
+    log_rates
+        One for each column, or one for all. A rate is the inverse of a length.
+    """
+
+    x: Tensor
+    y: Tensor
+    log_rates: Tensor
+    log_ridge: Tensor
+
+    @classmethod
+    def fitted(cls, x: Tensor, y: Tensor) -> "Process":
+        """Return the best one found whose columns share a rate."""
+        x = x - x[0]  # or the rounding of a constant column's mean would be blown up
+        x, y = (x - x.mean(0)) / x.std(0, correction=0).clamp(min=1e-12), y - y.mean(0)
+        starts = x.new_tensor(_ALIKE) / x.new_tensor([math.sqrt(x.shape[1]), 1])
+        return _climb([cls(x, y, *start.log().split(1)) for start in starts], _STEPS_ALIKE)
+
+    def by_column(self) -> "Process":
+        """Return one with a rate for each column, if that is clearly better; otherwise this one."""
+        x, y, log_ridge = self.x, self.y, self.x.new_tensor([_RIDGE]).log()
+        if (columns := x.shape[1]) == 1:
+            return self
+        rates = [x.new_full((columns,), size / math.sqrt(columns)) for size in _APART]
+        if (shares := _explained_by_each(x, y)).any():  # a fine wiggle would pass for noise
+            rates += [size * (shares / shares.sum() + 0.01 / columns).sqrt() for size in _OF_FEW]
+        found = _climb([Process(x, y, each.log(), log_ridge) for each in rates], _STEPS_APART)
+        return found if found.evidence > self.evidence + _CHANCE + columns else self
+
+    @cached_property
+    def evidence(self) -> float:
+        """Its logarithm for one target, with a standard Normal prior on how log rates differ."""
+        misfit = len(self.y) * self._square.log() / 2 + self._root.diagonal().log().sum()
+        return -float(misfit + self._deviations.square().sum() / 2)
+
+    @property
+    def left_out_errors(self) -> Tensor:
+        """Each target's error when it is predicted from the other rows, ``(rows, targets)``."""
+        return self._weights * self.left_out_variances
+
+    @property
+    def left_out_variances(self) -> Tensor:
+        """Those errors' variances under the process, up to a factor: ``(rows, 1)``."""
+        return 1 / self._inverse.diagonal()[:, None]
+
+    def slopes(self) -> Tensor:
+        """Return the evidence's gradient in the log rates, and last in the log ridge."""
+        pulls = self._weights @ self._weights.T * (len(self.y) / self._square) - self._inverse
+        pairs, z = pulls * self._kernel, self._scaled
+        by_column = pairs.sum(1) @ z.square() - (z * (pairs @ z)).sum(0)
+        by_rate = -by_column.sum_to_size(self.log_rates.shape) - self._deviations
+        return torch.cat([by_rate, pulls.trace() * self.log_ridge.exp() / 2])
+
+    @property
+    def _deviations(self) -> Tensor:
+        return self.log_rates - self.log_rates.mean()
+
+    @property
+    def _scaled(self) -> Tensor:
+        return self.x * self.log_rates.exp()
+
+    @cached_property
+    def _kernel(self) -> Tensor:
+        z = self._scaled
+        halves = z.square().sum(1) / 2
+        # Far smaller entries would become subnormal in products, which is slow.
+        return (z @ z.T).sub_(halves).sub_(halves[:, None]).clamp_(-40, 0).exp_()
+
+    @cached_property
+    def _root(self) -> Tensor:
+        return torch.linalg.cholesky(self._kernel + self.log_ridge.exp().expand(len(self.x)).diag())
+
+    @cached_property
+    def _inverse(self) -> Tensor:
+        return torch.cholesky_inverse(self._root)
+
+    @cached_property
+    def _weights(self) -> Tensor:
+        return torch.cholesky_solve(self.y, self._root)
+
+    @cached_property
+    def _square(self) -> Tensor:
+        return (self._weights * self.y).sum().clamp(min=1e-300)
 
 
 def left_out_errors(x: Tensor, y: Tensor) -> Tensor:
@@ -19,20 +119,7 @@ def left_out_errors(x: Tensor, y: Tensor) -> Tensor:
 
     ``x`` has shape ``(rows, columns)``. Both are float64.
     """
-    x, y = _standardised(x), y - y.mean(0)
-    errors = _on_all_columns(x, y)
-    few = _on_few_columns(x, y, errors)
-    return errors if few is None else few
-
-
-def shares_of_wiggles(x: Tensor, y: Tensor) -> Tensor:
-    """Return what each column explains, if a few clearly do better than all; otherwise zeros."""
-    x, y = _standardised(x), y - y.mean(0)
-    shares = _explained_by_each(x, y)
-    by_lines = (x.T @ y).square().sum(1) / len(x) / y.square().sum()
-    if x.shape[1] < 2 or not (shares - by_lines > _BENT).any():  # which saves most tables the time
-        return torch.zeros_like(shares)
-    return shares * (_on_few_columns(x, y, _on_all_columns(x, y)) is not None)
+    return Process.fitted(x, y).by_column().left_out_errors
 
 
 def gain_from_tails(errors: Tensor) -> Tensor:
@@ -46,18 +133,20 @@ def gain_from_tails(errors: Tensor) -> Tensor:
     return heavy + math.log(2 * math.pi * math.e) / 2
 
 
-def _standardised(x: Tensor) -> Tensor:
-    return (x - x.mean(0)) / x.std(0).clamp(min=1e-12)
-
-
-def _on_few_columns(x: Tensor, y: Tensor, others: Tensor) -> Tensor | None:
-    """Return errors that clearly beat the ``others``, as a wiggle is lost among idle columns."""
-    shares, least = _explained_by_each(x, y), _CLEARLY * others.square().sum()
-    if x.shape[1] < 2 or not shares.any() or (1 - shares.max()) * y.square().sum() >= least:
-        return None
-    x = x * (shares / shares.sum()).sqrt()
-    errors = min((_ridge(x / width, y)[0] for width in _WIDTHS_OF_FEW), key=torch.norm)
-    return errors if errors.square().sum() < least else None
+def _climb(starts: list[Process], steps: int) -> Process:
+    """Go up from the best start by Rprop (Riedmiller and Braun, 1993), which reads only signs."""
+    best = here = max(starts, key=lambda process: process.evidence)
+    last = here.x.new_zeros(len(here.log_rates) + 1)
+    lengths = torch.full_like(last, _FIRST_STEP)
+    for _ in range(steps):
+        signs = here.slopes().sign()
+        lengths[signs * last > 0] *= _GROWTH
+        lengths[signs * last < 0] /= 2
+        last, move = signs * (signs * last >= 0), signs * lengths.clamp_(max=_LONGEST_STEP)
+        log_rates = (here.log_rates + move[:-1]).clamp(*_LOG_RATES)
+        here = Process(here.x, here.y, log_rates, (here.log_ridge + move[-1]).clamp(*_LOG_RIDGES))
+        best = max(best, here, key=lambda process: process.evidence)
+    return best
 
 
 def _explained_by_each(x: Tensor, y: Tensor) -> Tensor:
@@ -69,29 +158,3 @@ def _explained_by_each(x: Tensor, y: Tensor) -> Tensor:
     products = [(ordered[lag:] * ordered[:-lag]).sum((0, 2)) for lag in range(1, _LAGS + 1)]
     shares = torch.stack(products).mean(0) / y.square().sum()
     return shares.where(shares > 3 / math.sqrt(_LAGS * len(y)), 0)
-
-
-def _on_all_columns(x: Tensor, y: Tensor) -> Tensor:
-    x = x / math.sqrt(x.shape[1])
-    fits = {width: _ridge(x / width, y) for width in _WIDTHS}
-    width = min(fits, key=lambda width: fits[width][0].square().sum())
-    errors, kernel, weights = fits[width]
-    if x.shape[1] > 1:  # try again, with each column weighed by its slope in that fit
-        pulls = (kernel * weights.T[:8, None]).transpose(1, 2)
-        slopes = pulls.transpose(1, 2) @ x - pulls.sum(1)[..., None] * x
-        relevance = slopes.square().mean((0, 1)).clamp(min=1e-30)
-        x = x * (relevance / relevance.mean()).sqrt()
-        others = [_ridge(x / (factor * width), y)[0] for factor in (0.6, 1.5)]
-        errors = min([errors, *others], key=lambda errors: errors.square().sum())
-    return errors
-
-
-def _ridge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the errors at the best ridge, the kernel matrix, and the rows' weights."""
-    kernel = (-torch.cdist(x, x).square() / 2).exp()
-    eigenvalues, vectors = torch.linalg.eigh(kernel)
-    inverses = 1 / (eigenvalues.clamp(min=0) + _RIDGES[:, None])
-    weights = vectors @ (inverses[..., None] * (vectors.T @ y))
-    errors = weights / (inverses @ vectors.square().T)[..., None]
-    best = errors.square().sum((1, 2)).argmin()
-    return errors[best], kernel, weights[best]

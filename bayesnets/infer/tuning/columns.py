@@ -1,6 +1,6 @@
-"""A prior that favours a few columns, for a regression that wiggles in those and ignores the rest.
+"""A prior that favours the columns along which a regression varies, as a Gaussian process finds.
 
-A prior that is wide enough for the wiggle would let every idle column fit the noise.
+One that is wide enough for a wiggle in some columns would let every idle column fit the noise.
 """
 
 import torch
@@ -10,14 +10,14 @@ from bayesnets.infer.copies import firsts_of, places_of
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.layers import inputs_read
 from bayesnets.posterior.checks.training_rows import ROWS
-from bayesnets.posterior.checks.yardstick import shares_of_wiggles
+from bayesnets.posterior.checks.yardstick import Process
 
 _FEWEST_ROWS = 30
-_FLOOR = 0.2  # of an idle column's factor; the folds can still pay for a slope in it
+_FLOOR = 0.1  # of an idle column's factor; the folds can still pay for a slope in it
 
 
 def column_spreads(problem: Problem) -> dict[str, Tensor]:
-    """Return factors on the prior scale of each column, for the matrices that read a wiggle."""
+    """Return factors on the prior scale of each column, by matrix, if they clearly differ."""
     rows = problem.data.everything()
     y = rows.y.reshape(len(rows.y), -1).cpu().double()
     # One row at each place, or a row that is left out would be predicted by its twin.
@@ -30,7 +30,7 @@ def column_spreads(problem: Problem) -> dict[str, Tensor]:
     y, spreads = y / y.std(0), {}
     for name, x in inputs_read(problem.density, problem.starts(1)[0], rows).items():
         if x.shape[:-1] == rows.weight.shape:
-            shares = shares_of_wiggles(x.cpu().double()[kept], y)
-            if shares.any():
-                spreads[name] = (_FLOOR**2 + shares / shares.mean()).sqrt().to(x)
+            process = Process.fitted(x.cpu().double()[kept], y).by_column()
+            if len(squares := (2 * process.log_rates).exp()) > 1:
+                spreads[name] = (_FLOOR**2 + squares / squares.mean()).sqrt().to(x)
     return spreads
