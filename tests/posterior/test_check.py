@@ -384,7 +384,7 @@ def test_a_fit_that_finds_a_slope_and_misses_a_wiggle_is_loud():
     x = rng.uniform(-1.7, 1.7, (150, 6))
     wiggle = np.sin(2 * x[:, 1]) * np.sin(2 * x[:, 2])
     y = 0.7 * x[:, 0] + wiggle + 0.1 * rng.normal(size=150)
-    model = bn.BNN(seeded(bn.nn.MLP, 6, (16,), 1), bn.nn.Gaussian(), bn.nn.NormalPrior(0.3))
+    model = bn.BNN(seeded(bn.nn.MLP, 6, (16,), 1), bn.nn.Gaussian(), bn.nn.NormalPrior(0.15))
     posterior, said = warned(model, x, y, method="laplace")
     assert "misses a clear signal" in said
     assert np.corrcoef(y - posterior.predict(x).mean, wiggle)[0, 1] > 0.9

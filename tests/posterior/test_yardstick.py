@@ -55,9 +55,11 @@ def test_the_evidence_and_its_slopes_are_scikit_learns_at_the_best_amplitude():
     assert gaps[0] == pytest.approx(gaps[1], abs=1e-4)
 
 
-def test_it_finds_columns_that_matter_only_together():
-    process = Process.fitted(*product(250, 8)).by_column()
-    assert process.log_rates[:2].min() > process.log_rates[2:].max() + 2
+@pytest.mark.parametrize("slope", [0, 0.7])
+def test_it_finds_columns_that_matter_only_together(slope):
+    x, y = product(250, 8)
+    process = Process.fitted(x, y + slope * x[:, 2:3]).by_column()
+    assert process.log_rates[:2].min() > process.log_rates[3:].max() + 2
     assert float(process.left_out_errors.std()) == pytest.approx(NOISE, rel=0.2)
 
 

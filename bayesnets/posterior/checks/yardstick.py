@@ -14,7 +14,7 @@ from torch.distributions import StudentT
 
 # Where a climb may begin: the root of the rates' sum of squares, and the ridge.
 _ALIKE = ((0.05, 1e-7), (0.5, 1e-4), (0.3, 0.03), (1.0, 0.3), (3.0, 0.03), (8.0, 0.1))
-_APART, _OF_FEW, _RIDGE = (1.0, 2.0), (1.5, 4.0), 0.5
+_APART, _OF_FEW, _OF_THE_REST, _RIDGE = (1.0, 2.0), (1.5, 4.0), 0.8, 0.5
 _LOG_RATES, _LOG_RIDGES = (-6.0, 2.0), (-20.0, 5.0)
 _STEPS_ALIKE, _STEPS_APART = 8, 16
 _FIRST_STEP, _LONGEST_STEP, _GROWTH = 0.4, 1.5, 1.3
@@ -53,8 +53,9 @@ class Process:
         if (columns := x.shape[1]) == 1:
             return self
         rates = [x.new_full((columns,), size / math.sqrt(columns)) for size in _APART]
-        if (shares := _explained_by_each(x, y)).any():  # a fine wiggle would pass for noise
-            rates += [size * (shares / shares.sum() + 0.01 / columns).sqrt() for size in _OF_FEW]
+        if (shares := _bends(x, y)).any():  # from those, a fine wiggle would pass for noise
+            few = shares / shares.sum()
+            rates += [(size**2 * few + _OF_THE_REST**2 / columns).sqrt() for size in _OF_FEW]
         found = _climb([Process(x, y, each.log(), log_ridge) for each in rates], _STEPS_APART)
         return found if found.evidence > self.evidence + _CHANCE + columns else self
 
@@ -149,12 +150,13 @@ def _climb(starts: list[Process], steps: int) -> Process:
     return best
 
 
-def _explained_by_each(x: Tensor, y: Tensor) -> Tensor:
-    """Return the correlation of targets that are neighbours in a column, or 0 if it may be chance.
+def _bends(x: Tensor, y: Tensor) -> Tensor:
+    """Return the share of the variance that a curve in each column explains, and a line does not.
 
-    That estimates the share of their variance which a smooth function of the column explains.
+    The curve's is the correlation of targets that are neighbours there. What may be chance is 0.
     """
     ordered = y[x.argsort(dim=0, stable=True)]
     products = [(ordered[lag:] * ordered[:-lag]).sum((0, 2)) for lag in range(1, _LAGS + 1)]
-    shares = torch.stack(products).mean(0) / y.square().sum()
+    by_lines = (x.T @ y).square().sum(1) / len(x)
+    shares = (torch.stack(products).mean(0) - by_lines) / y.square().sum()
     return shares.where(shares > 3 / math.sqrt(_LAGS * len(y)), 0)
