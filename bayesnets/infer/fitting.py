@@ -29,6 +29,7 @@ from bayesnets.infer.rescaling import Rescaling, rescaling_of
 from bayesnets.infer.start import Start
 from bayesnets.infer.stopping import Validation, held_out_pair
 from bayesnets.infer.tuning.loader import with_rows_gathered
+from bayesnets.infer.tuning.norms import HELD_STATISTICS
 from bayesnets.infer.tuning.prior import with_settled_prior
 from bayesnets.infer.tuning.weights import with_unit_weights
 from bayesnets.infer.verdict import examined, warn_of_problems
@@ -214,11 +215,12 @@ def fit(
             bound, result = problem.model, _solve(problem, method)
             # The shortcuts were tried at points that were chosen blindly. These are what matter.
             if not bound.holds_at(draws := _some_draws(bound, result), *rows):
-                bound = bind(problem.function, also_at=draws)
+                bound = bind(problem.function, also_at=draws).holding(bound.held_statistics)
                 check_model(bound, method, data)
                 result = _solve(replace(problem, model=bound), method)
     info = result.info | problem.settled
     info |= {"row_wise": False} if bound.shortcuts.mixes_rows else {}
+    info |= {HELD_STATISTICS: True} if bound.held_statistics else {}
     named: dict[str, Any] = {"engine": runner.engine_used, "info": info}
     named["extent"] = (
         extent_of_call(*bound.arguments)

@@ -1,7 +1,9 @@
 """A user's Pyro function bound to data, and inspected once so that later runs can be trusted."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -70,9 +72,12 @@ class BoundModel:
         Whether ``predict`` passes by Pyro's stack and the user's modules, and so needs no lock.
     running_statistics
         Names, among the constants, of the mean and variance of each unfrozen batch norm.
+    held_statistics
+        What ``holding`` has frozen them at.
     """
 
     has_rows = True
+    held_statistics: Point = MappingProxyType({})
 
     def __init__(
         self,
@@ -97,6 +102,15 @@ class BoundModel:
         self.running_statistics = running_statistics(self.modules)
         if targets is not None:
             self.training_mode(Batch.of(inputs, targets, self.dtype).take(some)).warn()
+
+    def holding(self, statistics: Point) -> "BoundModel":
+        """Return the model with every batch norm frozen at these statistics, if there are any."""
+        if not statistics:
+            return self
+        held = copy.copy(self)
+        held.constants, held.held_statistics = self.constants | dict(statistics), statistics
+        held.running_statistics = []
+        return held
 
     def convert(self, x: Any) -> Inputs:
         """Return a user's input as checked tensors."""

@@ -10,7 +10,8 @@ noise at its level. For classes, ``prior.py`` first centres the prior on an ``an
 ``slopes.py`` a width by each column's ``relevance.py``, and settles a sampler's. For counts, it
 centres only the output. For a regression that is nearly a ``plane.py``, it narrows the first
 ``layers.py``, and for one that varies along a few ``columns.py``, it widens theirs. Weights that
-have no prior get a ``decay.py``, and are a sampler's ``points.py``.
+have no prior get a ``decay.py``, and are a sampler's ``points.py``. ``norms.py`` keeps a
+normalisation from undoing the prior.
 
 Where ``"auto"`` samples, it needs no folds, and learns the prior's ``scales.py`` with the weights.
 """

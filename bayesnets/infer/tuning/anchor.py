@@ -16,10 +16,10 @@ from torch.distributions import Bernoulli
 from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import initial
+from bayesnets.infer.tuning.norms import draw, offsets_of
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch, parts
 from bayesnets.nn.bnn import BNN, default_of
-from bayesnets.runtime.seeds import Seed
 
 
 def anchor_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
@@ -33,6 +33,7 @@ def anchor_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
     if not (is_ours and problem.model.structure.is_repeatable):
         return {}
     drawn = {name: draw(model, name, density, problem.seed / "anchor") for name in model.priors}
+    drawn |= offsets_of(model, problem, for_anchor=True)
     matrices = [name for name, value in reversed(drawn.items()) if value.ndim > 1]
     values = density.split(initial(density, problem.seed / "anchor")) | drawn
     values |= {name: torch.zeros_like(drawn[name]) for name in matrices}
@@ -55,17 +56,11 @@ def level_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
     values = density.split(initial(density, problem.seed / "anchor"))
     ours = model.unstated & density.sites.keys()
     values |= {n: default_of(model, n, values[n]).centre + 0 * values[n] for n in ours}
+    values |= (offsets := offsets_of(model, problem))
     held = [name for name, value in values.items() if name not in ours or value.ndim > 1]
     biases = density.holding(held, density.flatten(values))
     found = biases.split(_fitted(biases, biases.flatten(values), problem.data.everything()))
-    return {name: value for name, value in found.items() if not value.equal(values[name])}
-
-
-def draw(model: BNN, name: str, density: Density, seed: Seed) -> Tensor:
-    """Draw a weight at the size that keeps a signal alive. A normalisation's gain stays at 1."""
-    value = (weight := default_of(model, name, density.sites[name].start)).value
-    noise = (seed / name).normal(value.numel(), like=value).view_as(value)
-    return torch.full_like(value, weight.centre) if weight.centre else weight.scale * noise
+    return offsets | {name: value for name, value in found.items() if not value.equal(values[name])}
 
 
 def log_odds(density: Density, values: Mapping[str, Tensor], rows: Batch) -> Tensor:

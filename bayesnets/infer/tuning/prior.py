@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from bayesnets.infer.start import Start
 from bayesnets.infer.tuning.anchor import anchor_of, level_of
 from bayesnets.infer.tuning.columns import column_spreads
 from bayesnets.infer.tuning.final import Tuning
+from bayesnets.infer.tuning.norms import offsets_of, statistics_to_hold
 from bayesnets.infer.tuning.plane import INPUT_SPREAD, flattening_spreads
 from bayesnets.infer.tuning.scope import (
     has_counts,
@@ -44,7 +46,12 @@ def with_settled_prior(problem: Problem, method: Method, bind: Bind) -> Problem:
     model, steps = problem.function, None if method.samples else getattr(method, "steps", None)
     batch_size = getattr(method, "batch_size", None)
     is_open = (method.samples or tunes(method)) and is_tunable(problem, steps, batch_size)
-    if not (is_open and isinstance(model, BNN)):
+    if not isinstance(model, BNN):
+        return problem
+    if statistics := statistics_to_hold(model, problem, is_open):
+        problem = replace(problem, model=problem.model.holding(statistics))
+        bind = partial(_held, bind, statistics)
+    if not is_open:
         return problem
     if is_regression(model):
         return problem if method.samples else _reshaped(model, problem, method, bind)
@@ -56,9 +63,13 @@ def with_settled_prior(problem: Problem, method: Method, bind: Bind) -> Problem:
     return problem
 
 
+def _held(bind: Bind, statistics: dict[str, Tensor], function: Callable) -> BoundModel:
+    return bind(function).holding(statistics)
+
+
 def _reshaped(model: BNN, problem: Problem, method: Method, bind: Bind) -> Problem:
     factor, previous = _FLATTENED.get(method.name), problem.start.previous
-    is_fine_tuned = any(centre.any() for centre in centres_of(model).values())
+    is_fine_tuned = any(centre.any() and centre.ndim > 1 for centre in centres_of(model).values())
     spreads: dict[str, Tensor] = {}
     if factor and not is_fine_tuned and (flat := flattening_spreads(problem)):
         problem.settled[INPUT_SPREAD] = factor * min(flat.values())
@@ -69,11 +80,16 @@ def _reshaped(model: BNN, problem: Problem, method: Method, bind: Bind) -> Probl
         problem.settled["prior_scales"] = {name: each.tolist() for name, each in spreads.items()}
         stretch = {name: _STRETCH * each for name, each in spreads.items()}
         problem = replace(problem, start=replace(problem.start, stretch=stretch))
-    if not spreads:
+    offsets = {} if is_fine_tuned else offsets_of(model, problem)
+    if INPUT_SPREAD in problem.settled:  # which flattens the function already
+        offsets = {name: offset / 2 for name, offset in offsets.items()}
+    offsets |= {name: kept for name, kept in centres_of(model).items() if name in offsets}
+    if not (spreads or offsets):
         return problem
     centres = {name: torch.zeros_like(problem.density.sites[name].start) for name in spreads}
-    function = centred(model, centres | {name + SPREAD: each for name, each in spreads.items()})
-    return replace(problem, function=function, model=bind(function))
+    centres |= offsets | {name + SPREAD: each for name, each in spreads.items()}
+    function, start = centred(model, centres), replace(problem.start, anchor=offsets)
+    return replace(problem, function=function, model=bind(function), start=start)
 
 
 def _levelled(model: BNN, problem: Problem, bind: Bind) -> Problem:

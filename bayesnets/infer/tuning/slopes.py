@@ -9,8 +9,9 @@ from torch.distributions import Bernoulli
 from bayesnets.infer.copies import originals_of
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import initial
-from bayesnets.infer.tuning.anchor import draw, log_odds
+from bayesnets.infer.tuning.anchor import log_odds
 from bayesnets.infer.tuning.layers import LinearInputs
+from bayesnets.infer.tuning.norms import draw
 from bayesnets.infer.tuning.relevance import relevances
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
