@@ -38,6 +38,7 @@ from bayesnets.model.general.arguments import Call
 from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.logits import check_logits
 from bayesnets.model.shortcuts import Point
+from bayesnets.nn.bnn import BNN
 from bayesnets.options import check_choice, check_count
 from bayesnets.posterior.binding import extended
 from bayesnets.posterior.draws import FitResult
@@ -101,7 +102,7 @@ def fit(
         None trains from the module's weights; further members and chains start afresh.
         ``"trained"`` says that the module is trained already: Laplace and dropout keep its weights,
         and the others continue from them, with a ``BNN``'s default prior centred there. A
-        ``Posterior`` is a warm start.
+        ``Posterior`` is a warm start, which is implied by its ``as_prior()``.
     seed
         Repeats the run.
     engine
@@ -166,7 +167,10 @@ def fit(
     start, schema = Start(is_trained=init == "trained"), None
     if isinstance(init, Posterior):
         start, schema = Start(previous=init.binding.result), init.binding.schema
-    start, constants = replace(start, resumes_0_1=journal.predates_probes), start.constants
+    constants = start.constants
+    if init is None and isinstance(model, BNN) and model.earlier:
+        start = Start(previous=model.earlier.result)  # fresh weights would find another mode
+    start = replace(start, resumes_0_1=journal.predates_probes)
 
     loads = streamed or (validation is not None and isinstance(validation[0], DataLoader))
     loading = (root / "loader").as_default(torch.device("cpu")) if loads else nullcontext()

@@ -18,7 +18,7 @@ from bayesnets.nn.precision import Precision
 from bayesnets.nn.priors import Prior, Weight
 from bayesnets.posterior.binding import Binding
 from bayesnets.posterior.checks.memory import Memory, memories_of
-from bayesnets.posterior.draws import Mixture
+from bayesnets.posterior.draws import FitResult, Mixture
 
 _MOST_MEMORIES = 8
 
@@ -28,8 +28,10 @@ class EarlierPosterior(Prior):
 
     Parameters
     ----------
+    result
+        The earlier fit, from which the next begins.
     gaussian
-        Of one component. Its sites that are not among the ``weights`` are summed out.
+        Its Gaussian, of one component. Sites that are not among the ``weights`` are summed out.
     points
         The weights that had a point estimate, which they keep.
     memories
@@ -38,12 +40,13 @@ class EarlierPosterior(Prior):
 
     def __init__(
         self,
+        result: FitResult,
         gaussian: Mixture,
         weights: Collection[str],
         points: Mapping[str, Tensor],
         memories: Sequence[Memory],
     ) -> None:
-        self.memories = memories[-_MOST_MEMORIES:]
+        self.result, self.memories = result, memories[-_MOST_MEMORIES:]
         (self._joint,), self.points = gaussian.components, dict(points)
         self.places = {name: place for name, place in gaussian.places.items() if name in weights}
         is_kept = torch.zeros(len(self._joint.mean), dtype=torch.bool)
@@ -86,7 +89,7 @@ class EarlierPosterior(Prior):
             )
         points = {name: value for name, value in result.points.items() if name in parameters}
         held, memories = (before.points, before.memories) if before else ({}, [])
-        return cls(gaussian, parameters, held | points, [*memories, *memories_of(fitted)])
+        return cls(result, gaussian, parameters, held | points, [*memories, *memories_of(fitted)])
 
     def check_chosen(self, names: Collection[str]) -> None:
         """Refuse a choice of Bayesian weights that leaves out some of the Gaussian's."""

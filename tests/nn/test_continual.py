@@ -172,6 +172,18 @@ def test_a_network_that_forgets_says_so_and_one_that_remembers_is_quiet():
     assert error_on(third, old) > 0.15
 
 
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+def test_the_next_fit_begins_where_its_prior_is_centred(norm):
+    x = np.random.default_rng(0).uniform(-2, 2, (300, 1))
+    net = seeded(lambda: nn.Sequential(nn.Linear(1, 32), norm(32), nn.Tanh(), nn.Linear(32, 1)))
+    first = fit(bn.BNN(net, bn.nn.Gaussian(0.15)), x[:150], curve(x[:150], 0), method="laplace")
+    rows = x[150:], curve(x[150:], 1)
+    implied = fit(later(first), *rows, method="laplace")
+    stated = fit(later(first), *rows, method="laplace", init=first)
+    np.testing.assert_allclose(implied.predict(x).mean, stated.predict(x).mean, atol=1e-3)
+    assert error_on(implied, x) < 0.05
+
+
 def test_a_linearised_network_that_strays_from_its_gaussian_says_so():
     x = np.random.default_rng(0).normal(size=(120, 3))
     model, y = bn.BNN(seeded(bn.nn.MLP, 3, (32,), 1), bn.nn.Gaussian()), curve(x, 1)
