@@ -5,11 +5,13 @@ thread. Whatever changes one of them holds ``LOCK`` for just that long.
 """
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -37,6 +39,15 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         torch.default_generator.manual_seed(seed)
         for card in cards:
             torch.cuda.default_generators[card.index].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def numpy_generator_kept() -> Iterator[None]:
+    """Hand back NumPy's global generator after an import of JAX, which draws from it."""
+    with ExitStack() as undo:
+        if "jax" not in sys.modules:  # later, it could only undo another thread's draws
+            undo.callback(np.random.set_state, np.random.get_state(legacy=False))  # noqa: NPY002
         yield
 
 

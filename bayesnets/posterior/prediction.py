@@ -20,6 +20,7 @@ from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.function import DrawFunction, Outputs
 from bayesnets.posterior.kernels import fast_kernels
 from bayesnets.predictive.families import Family
+from bayesnets.process import numpy_generator_kept
 from bayesnets.runtime.seeds import Seed
 
 # Numbers held at once: in draws' values, in one activation of all those draws, in a shared one.
@@ -184,7 +185,8 @@ class Predictor:
         return tree_map(lambda *tensors: torch.stack(tensors), *results)
 
     def _compiled(self, programs: dict, values: dict[str, Tensor], data: tuple) -> Outputs:
-        from bayesnets.compiler.xla import CompiledMap
+        with numpy_generator_kept():
+            from bayesnets.compiler.xla import CompiledMap
 
         function = self._function
         key = (*function.sites, *((t.shape, t.dtype) for t in tree_leaves((values, data))))

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bayesnets.compiler.frames import Frame, position
 from bayesnets.model.layers import validation_set_to
+from bayesnets.process import numpy_generator_kept
 from bayesnets.runtime.loop import Segment, stacked
 from bayesnets.runtime.seeds import Seed
 
@@ -39,7 +40,8 @@ class NumPyroStepper:
         seeds: Sequence[Seed],
         frames: Sequence[Frame] = (),
     ) -> None:
-        from bayesnets.compiler.numpyro_kernels import CompiledChains
+        with numpy_generator_kept():
+            from bayesnets.compiler.numpyro_kernels import CompiledChains
 
         frames = frames or [()] * len(starts)
         self._chains = CompiledChains(potential, starts, seeds, frames, **kernel._asdict())

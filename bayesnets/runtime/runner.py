@@ -16,6 +16,7 @@ from bayesnets.errors import CompilationError, EagerFallbackWarning, warn
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
 from bayesnets.model.shortcuts import FAILURES
+from bayesnets.process import numpy_generator_kept
 from bayesnets.runtime.data import Data, Stream
 from bayesnets.runtime.feed import EagerStepper, Feed, Step
 from bayesnets.runtime.hamiltonian import Kernel, NumPyroStepper, Potential, PyroStepper
@@ -122,7 +123,8 @@ class Runner:
             return FlatStep(completed, states[0], partial(ticks.padded, 0, 0))
 
         def compiled(chains: Sequence[int], traced: FlatStep | None = None) -> Stepper:
-            from bayesnets.compiler.xla import CompiledLoop
+            with numpy_generator_kept():
+                from bayesnets.compiler.xla import CompiledLoop
 
             ticks, starts = feed(chains), [states[c] for c in chains]
             return CompiledLoop(traced or flat(ticks), starts, ticks.padded, steps, streamed)
@@ -149,7 +151,8 @@ class Runner:
                 return theta.new_tensor(math.inf), torch.zeros_like(theta)
 
         def compiled() -> Gradient:
-            from bayesnets.compiler.xla import CompiledGradient
+            with numpy_generator_kept():
+                from bayesnets.compiler.xla import CompiledGradient
 
             return CompiledGradient(potential, start, quickly=True)
 

@@ -129,13 +129,25 @@ def test_arviz_holds_the_posterior_and_never_leaks_targets(name):
 def global_state():
     return (
         torch.get_rng_state().tolist(),
-        np.random.get_state()[1].tolist(),  # noqa: NPY002
+        pickle.dumps(np.random.get_state()),  # noqa: NPY002
         random.getstate(),
         {name: value.tolist() for name, value in pyro.get_param_store().items()},
         torch.distributions.Distribution._validate_args,
         pyro.settings.get(),
         torch.is_grad_enabled(),
     )
+
+
+@pytest.mark.parametrize("method", ["bn.infer.MAP(steps=5)", "bn.infer.HMC(draws=5, warmup=5)"])
+def test_the_first_compiled_fit_of_a_process_leaves_numpys_generator_alone(method):
+    script = f"""
+import numpy as np, torch, bayesnets as bn
+np.random.seed(0)
+model, x = bn.BNN(torch.nn.Linear(1, 1), bn.nn.Gaussian(1.0)), np.arange(5.0)
+bn.fit(model, x[:, None], x, method={method}, engine="compiled", progress=False)
+assert np.random.rand() == np.random.RandomState(0).rand()
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)
 
 
 @every_method

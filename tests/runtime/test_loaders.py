@@ -181,7 +181,7 @@ def test_a_seed_repeats_an_augmented_fit_and_no_generator_moves(is_subset, tmp_p
 
     def states():
         torchs = [state.tolist() for state in (generator.get_state(), torch.get_rng_state())]
-        return torchs, random.getstate(), np.random.get_state()[1].tolist()  # noqa: NPY002
+        return torchs, random.getstate(), repr(np.random.get_state())  # noqa: NPY002
 
     def fit(**options):
         method = bn.infer.MAP(steps=7)
