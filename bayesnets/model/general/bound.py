@@ -134,6 +134,17 @@ class GeneralModel(BoundModel):
         is_vectorised = bool(plates[name]) and None not in plates[name].values()
         return [n for n in plates if is_vectorised and n != name and plates[n] == plates[name]]
 
+    def makes_up_for(self, name: str) -> bool:
+        """Tell whether another term stands in for a site's masked rows, as under censoring."""
+        observations, others = self.first.observations, self.beside(name)
+        if (own := observations[name].weight) is None:
+            return False
+        masks = (observations[other].weight for other in others if other in observations)
+        return any(other in self.first.factors for other in others) or any(
+            mask is not None and mask.shape == own.shape and (mask != 0).equal(own == 0)
+            for mask in masks
+        )
+
     def digests(self) -> list[int]:
         """Return a checksum of each array among the arguments."""
         arrays = [a for a in tree_leaves(self.arguments) if isinstance(a, Tensor) and a.ndim]

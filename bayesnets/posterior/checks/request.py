@@ -60,7 +60,7 @@ def _of_rows(binding: Binding, call: Call, predict: Callable[..., "Predictive"])
             f" of {name!r}" * (len(sites) > 1): (
                 predict(args=args, kwargs=kwargs, observed=name),
                 observation.value,
-                name in outline.censored,
+                name in outline.censored or model.makes_up_for(name),
             )
             for name, observation in sites.items()
         }

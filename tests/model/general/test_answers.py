@@ -191,6 +191,8 @@ def test_a_censored_row_is_scored_by_its_survival(style):
     assert_allclose(pred.log_prob(time), special.logsumexp(exact, 0) - np.log(2), atol=1e-5)
     scores = posterior.to_arviz(args=args)["log_likelihood"]
     assert_allclose(sum(scores.values())[0], exact, atol=1e-5)
+    with pytest.raises(ValueError, match="censors"):  # those who died are no fair sample
+        posterior.check(args=args)
 
 
 def test_a_flat_prior_is_not_drawn_from():
