@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DataLoader
 
+from bayesnets.errors import DivergenceError
 from bayesnets.infer.admission import (
     bind_checked,
     check_general,
@@ -23,7 +24,7 @@ from bayesnets.infer.empirical_bayes import with_points_held
 from bayesnets.infer.identity import identity_of
 from bayesnets.infer.last_layer import LastLayer
 from bayesnets.infer.method import Method, extension_of, stated_method
-from bayesnets.infer.precision import check_rounding
+from bayesnets.infer.precision import advice_on_precision, check_rounding
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.rescaling import Rescaling, rescaling_of
 from bayesnets.infer.start import Start
@@ -244,8 +245,12 @@ def _solve(problem: Problem, method: Method) -> FitResult:
     model = problem.model
     is_pure = model.structure.is_repeatable and isinstance(problem.data, Table)
     with nullcontext() if is_pure else (problem.seed / "method").as_default(model.device):
-        problem = with_points_held(problem, method)
-        return examined(problem, method, method(problem), whole)
+        try:
+            problem = with_points_held(problem, method)
+            return examined(problem, method, method(problem), whole)
+        except DivergenceError as error:
+            error.args = (f"{error}{advice_on_precision(problem)}",)
+            raise
 
 
 def _some_draws(model: BoundModel, result: FitResult) -> list[dict[str, torch.Tensor]]:

@@ -1,12 +1,13 @@
 """Notice where single precision has rounded away what a fit needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Binomial
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from bayesnets.infer.problem import Problem
@@ -15,13 +16,17 @@ from bayesnets.model.bound import BoundModel
 from bayesnets.model.general.arguments import Call
 from bayesnets.model.general.bound import GeneralModel
 from bayesnets.model.inputs import as_tensor, count_rows, take_rows
+from bayesnets.model.observation import Observation
 from bayesnets.model.replay import Replay
 from bayesnets.model.symmetry import is_network
 from bayesnets.posterior.checks.report import Finding
 from bayesnets.posterior.draws import FitResult
 from bayesnets.process import seeded
+from bayesnets.runtime.data import Table
 
 _LARGE = 1e4  # a count of this size has terms that round by a hundredth of a nat
+_SMALL = 1e-7  # a gradient holds the fourth power of a noise, which soon underflows
+_MOST_EVENTS = 0.05  # that a row may be expected to gain
 _ROWS, _MOST_NUMBERS = 256, 2**20  # that are looked at
 _SUSPECT = 2e-6  # rounding, in a column's sd; a mean some hundred sds from zero has that much
 _MOST_CHANGE = 0.5  # nats in a row; rounding then makes up a fiftieth of the noise's variance
@@ -38,12 +43,38 @@ def advice_on_precision(problem: Problem) -> str:
     if isinstance(model, GeneralModel):
         observed = [each.value for each in model.first.observations.values()]
     sizes = [float(y.float().nan_to_num(0, 0, 0).abs().max()) for y in observed if y.numel()]
-    if (largest := max(sizes, default=0)) < _LARGE:
+    if _SMALL < (largest := max(sizes, default=0)) < _LARGE or not largest:
         return ""
     return (
         f" The data reach {largest:.2g}, so rounding in single precision may be the cause: "
         f"{_DOUBLE}."
     )
+
+
+@torch.no_grad()
+def check_rare_events(problem: Problem, result: FitResult) -> list[Finding]:
+    """See whether torch has raised a binomial's probability to the precision of its floats."""
+    model = problem.model
+    if model.dtype == torch.float64 or is_network(model):
+        return []
+    rows = problem.data.rows if isinstance(problem.data, Table) else problem.some_rows
+    if model.shortcuts.minibatches:
+        rows = rows.take(slice(None, None, math.ceil(len(rows.y) / _ROWS**2)))
+    elif isinstance(model, GeneralModel) and not _binomials(model.first.observations):
+        return []
+    with seeded(0, model.device):
+        replay = model.run(model.placed(result.values(0) | result.centre), rows.x, rows.y)
+    added = [
+        float((each.total_count * (torch.finfo(each.probs.dtype).eps - rarer)).max())
+        for each in _binomials(replay.observations)
+        if (rarer := torch.minimum(each.probs, 1 - each.probs)).numel()
+    ]
+    trouble = (
+        "A Binomial was given probs within 1e-7 of 0 or 1, which torch rounds to that. With so "
+        f"many trials, it biases the fit and its predictions. Pass logits instead, or {_DOUBLE}."
+    )
+    check = "events that rounding adds to a row"
+    return [Finding.at_most(check, max(*added, 0), _MOST_EVENTS, trouble)] if added else []
 
 
 @torch.no_grad()
@@ -82,6 +113,12 @@ def check_rounding(model: BoundModel, call: Call, result: FitResult) -> list[Fin
     )
     change = (nudged - own).nan_to_num().square().mean().sqrt()
     return [Finding.at_most("effect of the data's rounding", change, _MOST_CHANGE, trouble)]
+
+
+def _binomials(observations: Mapping[str, Observation]) -> list[Binomial]:
+    """Return those that were given probabilities."""
+    found = (each.distribution for each in observations.values())
+    return [each for each in found if isinstance(each, Binomial) and "probs" in vars(each)]
 
 
 def _both_forms(model: BoundModel, call: Call) -> tuple[Any, Any]:

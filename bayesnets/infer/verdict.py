@@ -16,7 +16,7 @@ from bayesnets.infer.copies import (
     sample_by_weight,
 )
 from bayesnets.infer.method import Method
-from bayesnets.infer.precision import advice_on_precision
+from bayesnets.infer.precision import advice_on_precision, check_rare_events
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tallies import spelled_out
 from bayesnets.infer.unbridled import check_unbridled
@@ -69,6 +69,7 @@ def examined(problem: Problem, method: Method, result: FitResult, whole: Problem
     if first := next((finding.problem for finding in findings if finding.problem), ""):
         advised = first + advice_on_precision(problem)
         findings = [f._replace(problem=advised) if f.problem == first else f for f in findings]
+    findings += check_rare_events(whole, result)
     if problem.model.has_rows:
         # A frozen base may have been trained on these very rows, which only their columns show.
         findings += _on_training_rows(whole if is_table(whole.some_rows.x) else problem, result)

@@ -111,3 +111,32 @@ def test_large_identifiers_are_no_measurements(model):
     rng, keys = np.random.default_rng(0), 10**9 + 1001 * np.arange(1, 4)
     args = rng.choice(keys, 30), keys, 5 + rng.normal(size=30)
     assert fit(model, args=args, method="laplace", engine="eager").check().ok
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_a_binomials_tiny_probability_is_given_as_logits_or_the_fit_is_loud(by_rows):
+    strength = np.linspace(0, 12, 40)
+    means = 1e7 * np.exp(-11.5 - 0.6 * strength)
+    errors = np.random.default_rng(0).poisson(means).astype(float)
+
+    def model(x, y=None, form="probs"):
+        logits = pyro.sample("slope", dist.Normal(0.0, 1.0)) * x - 11.5
+        given = {form: logits.sigmoid() if form == "probs" else logits}
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Binomial(10**7, **given), obs=y)
+
+    data = {"x": strength, "y": errors} if by_rows else {"args": (strength, errors, "probs")}
+    with pytest.warns(bn.errors.ConvergenceWarning, match="Pass logits instead"):
+        bn.fit(model, **data, method="laplace", seed=0, progress=False)
+    cured = fit(model, args=(strength, errors, "logits"), method="laplace")
+    assert float(cured.draws["slope"].mean()) == pytest.approx(-0.6, abs=0.05)
+
+
+def test_a_fit_that_diverges_on_tiny_data_names_their_precision():
+    def model(x, y=None):
+        noise = pyro.sample("noise", dist.LogNormal(-30.0, 1.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(0 * x, noise), obs=y)
+
+    with pytest.raises(bn.errors.DivergenceError, match=r"reach 2e-13.*float64"):
+        fit(model, [1.0, 2.0], [1e-13, 2e-13], method=bn.infer.MAP(steps=50, lr=1e3))
