@@ -35,6 +35,14 @@ def test_a_shuffled_loader_of_few_rows_keeps_its_noise(name):
     assert "data_weight" in posterior.info
 
 
+def test_a_langevin_chain_takes_such_a_loader_as_it_takes_its_rows():
+    x, y, _ = (part[:150] for part in regression())
+    rows, chains = rows_of(x, y), bn.infer.SGHMC(batch_size=32)
+    theirs = fit(model(5, bn.nn.Gaussian()), *rows.tensors, method=chains)
+    ours = fit(model(5, bn.nn.Gaussian()), DataLoader(rows, batch_size=32), method="sghmc")
+    np.testing.assert_allclose(ours.predict(x).mean, theirs.predict(x).mean, atol=1e-3)
+
+
 def test_a_loader_of_few_labels_is_as_good_as_logistic_regression():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3200, 8))

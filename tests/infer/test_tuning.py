@@ -439,3 +439,14 @@ def test_a_guide_on_a_noisy_table_claims_the_error_that_it_makes():
     model = bn.BNN(seeded(bn.nn.MLP, 5, (50,), 1, activation="relu"), bn.nn.Gaussian())
     pred = fit(model, x[:150], y[:150], method="svi").predict(x[150:])
     assert np.mean(pred.std**2) == pytest.approx(np.mean((pred.mean - y[150:]) ** 2), rel=0.25)
+
+
+def test_long_steps_do_not_pass_for_a_strong_prior():
+    rng = np.random.default_rng(2)
+    x = rng.normal(size=(1100, 4))
+    y = np.sin(1.5 * x[:, 0]) + 0.5 * x[:, 1] + 0.3 * rng.normal(size=1100)
+    model = bn.BNN(seeded(bn.nn.MLP, 4, (32, 32), 1), bn.nn.Gaussian())
+    usual, bold = (fit(model, x[:100], y[:100], method=bn.infer.SVI(lr=lr)) for lr in (None, 0.1))
+    assert bold.info["data_weight"] == usual.info["data_weight"]
+    lower, upper = bold.predict(x[100:]).interval(0.9)
+    assert np.mean((lower < y[100:]) & (y[100:] < upper)) > 0.83

@@ -14,6 +14,7 @@ from bayesnets.infer.optimiser import (
     Pace,
     Trained,
     Training,
+    default_lr,
     descend,
     minimise,
 )
@@ -76,6 +77,8 @@ class Tuning:
         fresh = start.vectors(problem.density, None, problem.seed / "rehearsal", FOLDS)
         starts = list(map(begin, fresh))
         pace = Pace.of(problem, objective.density, starts[0], training)
+        if objective.noise:  # or jitter would restrain the folds, unlike a fit whose steps decay
+            pace = pace._replace(peak=min(pace.peak, default_lr(problem)))
         weight, averages = rehearse(problem, objective, score, pace, starts, lag)
         problem.settled["data_weight"] = weight
         problem.note(*score.findings(averages), *check_replicates(problem, score, averages))

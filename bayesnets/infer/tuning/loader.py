@@ -20,7 +20,8 @@ def with_rows_gathered(problem: Problem, method: Method) -> tuple[Problem, Metho
     Both stay as they are if the fit would not be tuned, or if the loader augments or samples rows.
     """
     loader = problem.data
-    if not (isinstance(loader, Stream) and problem.may_tune and tunes(method)):
+    may_tune = problem.may_tune and (tunes(method) or method.samples)
+    if not (isinstance(loader, Stream) and may_tune and hasattr(method, "batch_size")):
         return problem, method
     x = problem.some_rows.x
     if row_size(x) * len(loader) > _MOST_NUMBERS:
@@ -28,7 +29,8 @@ def with_rows_gathered(problem: Problem, method: Method) -> tuple[Problem, Metho
     if not may_be_tuned(problem.function, problem.density, x, len(loader), problem.start):
         return problem, method
     gathered = replace(problem, data=loader.gathered())
-    is_tuned = is_tunable(gathered, getattr(method, "steps", None), loader.batch_size)
+    steps = None if method.samples else getattr(method, "steps", None)
+    is_tuned = is_tunable(gathered, steps, loader.batch_size)
     if not (is_tuned and _are_alike(gathered.data, loader.gathered())):
         return problem, method
     gathered.runner.data = gathered.data
