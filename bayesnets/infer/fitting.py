@@ -197,7 +197,8 @@ def fit(
             if streamed
             else Table.of(bound, *rows, sample_weight)
         )
-        choice = Choice(bound, data, start, engine, validation is not None, tune)
+        stated_start = replace(start, previous=None) if init is None else start
+        choice = Choice(bound, data, stated_start, engine, validation is not None, tune)
         method = stated or choice.method()
         if not stated and fine_tunes(start, method):
             centred = with_centres(units.model, start, method)

@@ -64,11 +64,7 @@ def check_rare_events(problem: Problem, result: FitResult) -> list[Finding]:
         return []
     with seeded(0, model.device):
         replay = model.run(model.placed(result.values(0) | result.centre), rows.x, rows.y)
-    added = [
-        float((each.total_count * (torch.finfo(each.probs.dtype).eps - rarer)).max())
-        for each in _binomials(replay.observations)
-        if (rarer := torch.minimum(each.probs, 1 - each.probs)).numel()
-    ]
+    added = [_events_added(each) for each in _binomials(replay.observations)]
     trouble = (
         "A Binomial was given probs within 1e-7 of 0 or 1, which torch rounds to that. With so "
         f"many trials, it biases the fit and its predictions. Pass logits instead, or {_DOUBLE}."
@@ -115,10 +111,18 @@ def check_rounding(model: BoundModel, call: Call, result: FitResult) -> list[Fin
     return [Finding.at_most("effect of the data's rounding", change, _MOST_CHANGE, trouble)]
 
 
-def _binomials(observations: Mapping[str, Observation]) -> list[Binomial]:
-    """Return those that were given probabilities."""
-    found = (each.distribution for each in observations.values())
-    return [each for each in found if isinstance(each, Binomial) and "probs" in vars(each)]
+def _binomials(observations: Mapping[str, Observation]) -> list[Observation]:
+    found = (each for each in observations.values() if each.value.numel())
+    return [each for each in found if isinstance(each.distribution, Binomial)]
+
+
+def _events_added(observation: Observation) -> float:
+    """Count them where the logits lie at torch's limit, as those that a model gave would not."""
+    labels = observation.distribution
+    least = torch.finfo(labels.probs.dtype).eps
+    is_clamped = (labels.logits.abs() + math.log(least)).abs() < 1e-4
+    raised = is_clamped * (least - torch.minimum(labels.probs, 1 - labels.probs))
+    return float(observation.weighted(labels.total_count * raised).max())
 
 
 def _both_forms(model: BoundModel, call: Call) -> tuple[Any, Any]:

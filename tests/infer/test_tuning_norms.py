@@ -1,6 +1,7 @@
 """A network that normalises its layers is tuned as well as one that does not."""
 
 from contextlib import nullcontext
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -72,6 +73,34 @@ def test_counts_come_near_their_true_rates(norm):
     model = bn.BNN(normalised(norm), bn.nn.Poisson())
     pred = fit(model, x[:ROWS], y[:ROWS], method="ensemble").predict(x[ROWS:])
     assert pred.log_prob(y[ROWS:]).mean() > stats.poisson.logpmf(y, rates)[ROWS:].mean() - 0.12
+
+
+def test_a_deep_network_still_hears_its_inputs():
+    def build():
+        blocks = [(nn.Linear(16 if n else 5, 16), nn.LayerNorm(16), nn.SiLU()) for n in range(6)]
+        return nn.Sequential(*chain(*blocks), nn.Linear(16, 1))
+
+    (x, y), model = table(), bn.BNN(seeded(build), bn.nn.Gaussian())
+    assert shortfall(fit(model, x[:ROWS], y[:ROWS], method="ensemble"), x, y) < 0.6
+
+
+def test_a_warm_start_gets_no_offsets_that_its_weights_lack():
+    (x, y), model = table(), bn.BNN(normalised(nn.LayerNorm), bn.nn.Gaussian())
+    first = fit(model, x[:ROWS], y[:ROWS], method=bn.infer.MAP(steps=100, lr=0.03))
+    posterior = fit(model, x[:ROWS], y[:ROWS], method="laplace", init=first)
+    assert "1.bias" not in posterior.binding.result.prior_centres
+    lower, upper = posterior.predict(x[ROWS:]).interval(0.9)
+    assert np.mean((lower < y[ROWS:]) & (y[ROWS:] < upper)) > 0.83
+
+
+def test_held_statistics_pass_to_an_epinet_but_not_to_rows_that_have_moved():
+    (x, y), model = table(), bn.BNN(normalised(nn.BatchNorm1d), bn.nn.Gaussian())
+    first = fit(model, x[:ROWS], y[:ROWS], method="laplace")
+    extended = fit(model, x[:ROWS], y[:ROWS], method="epinet", init=first)
+    assert extended.info["held_statistics"]
+    assert shortfall(extended, x, y) < 0.5
+    moved = fit(model, 20 * x[:ROWS], y[:ROWS], method=bn.infer.MAP(steps=5), init=first)
+    assert "held_statistics" not in moved.info
 
 
 def test_batch_norm_on_the_inputs_still_standardises_them():

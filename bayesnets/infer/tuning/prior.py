@@ -83,7 +83,8 @@ def _reshaped(model: BNN, problem: Problem, method: Method, bind: Bind) -> Probl
     offsets = {} if is_fine_tuned else offsets_of(model, problem)
     if INPUT_SPREAD in problem.settled:  # which flattens the function already
         offsets = {name: offset / 2 for name, offset in offsets.items()}
-    offsets |= {name: kept for name, kept in centres_of(model).items() if name in offsets}
+    if problem.start.is_warm and not is_fine_tuned:
+        offsets = {name: kept for name, kept in centres_of(model).items() if kept.ndim == 1}
     if not (spreads or offsets):
         return problem
     centres = {name: torch.zeros_like(problem.density.sites[name].start) for name in spreads}
