@@ -3,6 +3,8 @@
 One that is wide enough for a wiggle in some columns would let every idle column fit the noise.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from bayesnets.infer.tuning.layers import inputs_read
 from bayesnets.posterior.checks.training_rows import ROWS
 from bayesnets.posterior.checks.yardstick import Process
 
+PRIOR_SCALES = "prior_scales"  # where ``Posterior.info`` keeps the factors
 _FEWEST_ROWS = 30
 _FLOOR = 0.1  # of an idle column's factor; the folds can still pay for a slope in it
 
@@ -34,3 +37,15 @@ def column_spreads(problem: Problem) -> dict[str, Tensor]:
             if len(squares := (2 * process.log_rates).exp()) > 1:
                 spreads[name] = (_FLOOR**2 + squares / squares.mean()).sqrt().to(x)
     return spreads
+
+
+def optimism(problem: Problem) -> float:
+    """Return a factor on the folds' errors, whose held-out rows helped to choose the columns.
+
+    It is that of Akaike's (1970) final prediction error, with a parameter for each favoured column.
+    """
+    factors = [each for layer in problem.settled.get(PRIOR_SCALES, {}).values() for each in layer]
+    if not (chosen := sum(factor > 2 * _FLOOR for factor in factors)):
+        return 1.0
+    share = min(chosen / len(firsts_of(places_of(problem.data.everything()))), 0.25)
+    return math.sqrt((1 + share) / (1 - share))

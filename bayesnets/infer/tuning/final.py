@@ -20,6 +20,7 @@ from bayesnets.infer.optimiser import (
 )
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
+from bayesnets.infer.tuning.columns import optimism
 from bayesnets.infer.tuning.decay import decayed
 from bayesnets.infer.tuning.head import shift_to
 from bayesnets.infer.tuning.path import ARRIVAL, Path, rescored, states_at, step_along
@@ -82,6 +83,9 @@ class Tuning:
         weight, averages = rehearse(problem, objective, score, pace, starts, lag)
         problem.settled["data_weight"] = weight
         problem.note(*score.findings(averages), *check_replicates(problem, score, averages))
+        if score.has_residuals and (factor := optimism(problem)) > 1:
+            held_out, in_sample = factor * averages.held_out, factor * averages.in_sample
+            averages = averages._replace(held_out=held_out, in_sample=in_sample)
         # Without a noise of the method's own, or where that is slight, this is Adam's jitter.
         if not objective.noise or INPUT_SPREAD in problem.settled:
             averages = averages._replace(spread=torch.zeros_like(averages.spread))

@@ -13,11 +13,12 @@ from bayesnets.infer.optimiser import Objective, Training
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
 from bayesnets.infer.tuning.anchor import anchor_of, level_of
-from bayesnets.infer.tuning.columns import column_spreads
+from bayesnets.infer.tuning.columns import PRIOR_SCALES, column_spreads
 from bayesnets.infer.tuning.final import Tuning
 from bayesnets.infer.tuning.norms import offsets_of, statistics_to_hold
 from bayesnets.infer.tuning.plane import INPUT_SPREAD, flattening_spreads
 from bayesnets.infer.tuning.scope import (
+    has_correlated_targets,
     has_counts,
     is_regression,
     is_tunable,
@@ -53,7 +54,7 @@ def with_settled_prior(problem: Problem, method: Method, bind: Bind) -> Problem:
         bind = partial(_held, bind, statistics)
     if not is_open:
         return problem
-    if is_regression(model):
+    if is_regression(model) or has_correlated_targets(model):
         return problem if method.samples else _reshaped(model, problem, method, bind)
     if has_counts(model):
         return problem if method.samples else _levelled(model, problem, bind)
@@ -68,7 +69,7 @@ def _held(bind: Bind, statistics: dict[str, Tensor], function: Callable) -> Boun
 
 
 def _reshaped(model: BNN, problem: Problem, method: Method, bind: Bind) -> Problem:
-    factor, previous = _FLATTENED.get(method.name), problem.start.previous
+    factor, previous = is_regression(model) and _FLATTENED.get(method.name), problem.start.previous
     is_fine_tuned = any(centre.any() and centre.ndim > 1 for centre in centres_of(model).values())
     spreads: dict[str, Tensor] = {}
     if factor and not is_fine_tuned and (flat := flattening_spreads(problem)):
@@ -77,7 +78,7 @@ def _reshaped(model: BNN, problem: Problem, method: Method, bind: Bind) -> Probl
     elif previous and INPUT_SPREAD in previous.info:  # it would miss what the folds find
         problem = replace(problem, start=Start())
     if not (is_fine_tuned or spreads) and (spreads := column_spreads(problem)):
-        problem.settled["prior_scales"] = {name: each.tolist() for name, each in spreads.items()}
+        problem.settled[PRIOR_SCALES] = {name: each.tolist() for name, each in spreads.items()}
         stretch = {name: _STRETCH * each for name, each in spreads.items()}
         problem = replace(problem, start=replace(problem.start, stretch=stretch))
     offsets = {} if is_fine_tuned else offsets_of(model, problem)

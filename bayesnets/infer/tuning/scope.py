@@ -96,6 +96,11 @@ def is_regression(function: Callable) -> bool:
     return type(_likelihood(function)) in _CONTINUOUS
 
 
+def has_correlated_targets(function: Callable) -> bool:
+    """Tell whether the network predicts the location of a joint Normal noise."""
+    return type(_likelihood(function)) is MultivariateGaussian
+
+
 def has_counts(function: Callable) -> bool:
     """Tell whether the network predicts the logarithm of a count's mean."""
     return type(_likelihood(function)) in _COUNTS

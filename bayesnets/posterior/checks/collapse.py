@@ -257,7 +257,7 @@ def check_score(seen: TrainingRows) -> list[Finding]:
     by_draw = flat(seen.family.log_prob(seen.parameters, y))
     own = np.logaddexp.reduce(by_draw, 0) - math.log(len(by_draw))
     rival = -(np.square(errors) / variances + np.log(2 * math.pi * variances)) / 2
-    gains = (own - rival).mean(1).clip(-10)
+    gains = ((own.sum(1) - rival.sum(1)) / rival.shape[1]).clip(-10)  # a joint score is one entry
     least = min(-0.2, -2.5 * gains.std() / math.sqrt(len(gains)))
     trouble = (
         f"The predictions are needlessly vague: they score {-gains.mean():.2f} nats a row "
