@@ -18,6 +18,7 @@ from bayesnets.infer.copies import (
 from bayesnets.infer.method import Method
 from bayesnets.infer.precision import advice_on_precision, check_rare_events
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.raw_inputs import check_raw_inputs
 from bayesnets.infer.tallies import spelled_out
 from bayesnets.infer.unbridled import check_unbridled
 from bayesnets.infer.whitening import OTHER_MODES
@@ -124,6 +125,7 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
     findings = collapse.check_reach(seen, is_shuffled)
     if not _is_long(problem, result) or rows < 2 or any(finding.problem for finding in findings):
         return findings
+    findings += check_raw_inputs(problem, seen)
     if not result.stats:
         findings += collapse.check_members(seen)
     if is_shuffled and rows <= ROWS:

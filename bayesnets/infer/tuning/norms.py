@@ -4,18 +4,16 @@ A normalisation undoes any shrinking of the weights before it (van Laarhoven, 20
 a prior around zero then leaves the function as it is, and the network overfits.
 """
 
-from collections.abc import Callable
 from itertools import chain, product
-from typing import Any, cast
+from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from bayesnets.infer.batch_norm import statistics_by_draw
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import initial, jittered
+from bayesnets.infer.tuning.layers import LinearCalls
 from bayesnets.model.density import Density
 from bayesnets.nn.bnn import BNN, default_of
 from bayesnets.runtime.seeds import Seed
@@ -26,7 +24,6 @@ _MOST_SHIFT = 12  # the variance that the draw of the weights adds, over that wh
 _MOST_DRIFT = 4  # a factor on the mean square about held statistics
 _OFFSET, _ANCHORS_OFFSET, _ANCHORS_OUTPUT = 3.0, 5.0, 8.0  # in sds of the default prior
 _USUAL_SPREAD = 0.7  # the least of standardised inputs, among which some may be indicators
-_WITHIN_ROWS = F.layer_norm, F.group_norm, F.rms_norm
 
 
 def statistics_to_hold(model: BNN, problem: Problem, is_tuned: bool) -> dict[str, Tensor]:
@@ -62,17 +59,18 @@ def offsets_of(model: BNN, problem: Problem, for_anchor: bool = False) -> dict[s
     """
     density, (start,) = problem.density, problem.starts(1)
     marks = jittered(density, start, problem.seed / "marks")  # or all biases might be zero
-    with _NormalisedLayers() as seen:
+    with LinearCalls() as seen:
         density.replay(marks, problem.some_rows)
-    if not seen.layers or problem.start.is_warm:
+    layers = [(x, bias) for x, _, bias in seen.normalised if bias is not None and x.ndim > 1]
+    if not layers or problem.start.is_warm:
         return {}
     # Each damps the signal, which must still get through, so many together do as much as two.
-    size = (_ANCHORS_OFFSET if for_anchor else _OFFSET) ** min(1, 2 / len(seen.layers))
-    sizes = [size] * len(seen.layers)
-    spread = seen.layers[0][0].flatten(0, -2).var(0).mean().sqrt()
-    sizes[0] *= min(float(spread) / _USUAL_SPREAD, 1)  # small inputs would drown
-    parts = [(bias, size) for (*_, bias), size in zip(seen.layers, sizes, strict=True)]
-    parts += [(seen.latest[1], _ANCHORS_OUTPUT)] * for_anchor
+    size = (_ANCHORS_OFFSET if for_anchor else _OFFSET) ** min(1, 2 / len(layers))
+    (x, first), *later = layers
+    spread = float(x.flatten(0, -2).var(0).mean().sqrt())
+    parts = [(first, size * min(spread / _USUAL_SPREAD, 1))]  # small inputs would drown
+    parts += [(bias, size) for _, bias in later]
+    parts += [(seen.calls[-1].matrix, _ANCHORS_OUTPUT)] * for_anchor
     return {
         name: size * draw(model, name, density, problem.seed / "anchor")
         for name, value in density.split(marks).items()
@@ -110,21 +108,3 @@ def _of_random_weights(model: BNN, problem: Problem) -> dict[str, Tensor]:
 def _unextended(name: str) -> str:
     """Return a constant's name inside the network, whatever a method has wrapped around that."""
     return name.partition(".net.")[2]
-
-
-class _NormalisedLayers(TorchFunctionMode):
-    """While active, keeps the input, matrix and bias of the linear layer before each such norm."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers: list[tuple[Tensor, ...]] = []
-        self.latest: tuple[Tensor, ...] = ()
-
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if func is F.linear and len(args) > 1:
-            self.latest = tuple(each for each in args if each is not None)
-        elif func in _WITHIN_ROWS and len(self.latest) == 3 and self.latest[0].ndim > 1:
-            self.layers.append(self.latest)
-        return func(*args, **kwargs or {})

@@ -10,11 +10,9 @@ from bayesnets.infer.copies import originals_of
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import initial
 from bayesnets.infer.tuning.anchor import log_odds
-from bayesnets.infer.tuning.layers import LinearInputs
+from bayesnets.infer.tuning.layers import LinearCalls
 from bayesnets.infer.tuning.norms import draw
 from bayesnets.infer.tuning.relevance import relevances
-from bayesnets.model.density import Density
-from bayesnets.model.inputs import Batch
 from bayesnets.model.observation import Observation
 from bayesnets.nn.bnn import BNN
 from bayesnets.runtime.seeds import Seed
@@ -22,7 +20,7 @@ from bayesnets.runtime.seeds import Seed
 _LOG_ODDS = 2.0  # their sd over standardised rows, under the prior of an average ReLU network
 _PROBES, _NUDGE = 24, 0.1  # draws of that prior, and how much they are shrunk to act linearly
 _MARK = 1e-6  # a nudge that only serves to tell one zeroed matrix from another
-_FACTORS = 0.25, 16.0  # less would pin every other column for the sake of one in raw units
+_FACTORS = 0.25, 16.0  # less would pin every other column for the sake of one far from zero
 _MOST_COLUMNS = 1000  # that are ranked by relevance, whose cost is cubic
 
 
@@ -32,38 +30,29 @@ def slopes_of(model: BNN, problem: Problem, anchor: Mapping[str, Tensor]) -> dic
 
     With them, their prior spreads the log-odds over the rows alike in every network, whatever its
     activations, the luck of its anchor, and the size of its inputs. The relevant columns take more
-    of that spread.
+    of that spread, and none does for being in large units.
     """
     density, rows = problem.density, problem.data.everything()
     readers = [name for name, value in anchor.items() if value.ndim > 1 and not value.any()]
     values = density.split(initial(density, problem.seed / "anchor")) | dict(anchor)
+    marks = {name: _MARK * draw(model, name, density, problem.seed / "marks") for name in readers}
+    with LinearCalls() as seen:
+        observation = density.replay(density.flatten(values | marks), rows).observation
+    (labels, counts), originals = _labels(observation), originals_of(rows)
+    counts = counts * (rows.weight.cpu() / originals.bincount()[originals])[:, None]
+    units, shares = (dict.fromkeys(readers, problem.rows.new_ones(())) for _ in range(2))
+    for name, x in seen.read_by(marks).items():  # which may be the inputs in another form
+        if x.shape[:-1] == labels.shape[:-1] and x.shape[1] <= _MOST_COLUMNS:
+            units[name] = x.std(0, correction=0).clamp(min=1)
+            shares[name] = relevances(x.cpu().double(), labels, counts).to(x)
 
     def variance(seed: Seed) -> Tensor:
-        nudged = {name: _NUDGE * draw(model, name, density, seed) for name in readers}
+        nudged = {n: _NUDGE * draw(model, n, density, seed) / units[n] for n in readers}
         return log_odds(density, values | nudged, rows).var(0).mean()
 
     variances = torch.stack([variance(problem.seed / "slopes" / n) for n in range(_PROBES)])
     factor = (_LOG_ODDS * _NUDGE / variances.mean().sqrt()).clamp(*_FACTORS)
-    marks = {name: _MARK * draw(model, name, density, problem.seed / "marks") for name in readers}
-    shares = _shares(density, density.flatten(values | marks), rows, marks)
-    return {name: factor * shares[name].sqrt() if name in shares else factor for name in readers}
-
-
-def _shares(
-    density: Density, theta: Tensor, rows: Batch, matrices: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """Return the relevances of what each linear layer reads, which may be x in another form."""
-    with LinearInputs() as seen:
-        replay = density.replay(theta, rows)
-    (labels, counts), originals = _labels(replay.observation), originals_of(rows)
-    counts = counts * (rows.weight.cpu() / originals.bincount()[originals])[:, None]
-    return {
-        name: relevances(columns.cpu().double(), labels, counts).to(matrix)
-        for name, matrix in matrices.items()
-        for used, columns in seen.calls
-        if torch.equal(used, matrix) and columns.shape[:-1] == labels.shape[:-1]
-        if columns.shape[1] <= _MOST_COLUMNS
-    }
+    return {name: factor * shares[name].sqrt() / units[name] for name in readers}
 
 
 def _labels(observation: Observation) -> tuple[Tensor, Tensor]:
