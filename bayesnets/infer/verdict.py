@@ -20,7 +20,7 @@ from bayesnets.infer.precision import advice_on_precision, check_rare_events
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.raw_inputs import check_raw_inputs
 from bayesnets.infer.tallies import spelled_out
-from bayesnets.infer.unbridled import check_unbridled
+from bayesnets.infer.unbridled import check_unbridled, check_unmeasured_noise
 from bayesnets.infer.whitening import OTHER_MODES
 from bayesnets.model.inputs import Batch
 from bayesnets.model.symmetry import frozen_weights, is_network
@@ -127,7 +127,7 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
         return findings
     findings += check_raw_inputs(problem, seen)
     if not result.stats:
-        findings += collapse.check_members(seen)
+        findings += collapse.check_members(seen) + check_unmeasured_noise(problem, seen)
     if is_shuffled and rows <= ROWS:
         findings += check_kin(seen)
         for check in _OF_A_POOR_FIT:
@@ -148,8 +148,8 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
 
 
 def _on_validation_rows(problem: Problem, result: FitResult, data: Data) -> list[Finding]:
-    is_cheap = is_table(problem.some_rows.x) and isinstance(data, Table)
-    if not (is_cheap and _is_long(problem, result) and problem.model.shortcuts.minibatches):
+    is_cheap = isinstance(data, Table) and _is_long(problem, result)
+    if not (is_cheap and problem.model.shortcuts.minibatches):
         return []
     rows = next(data.shuffled(ROWS, problem.seed / "rows"))
     rows = rows.take(rows.weight > 0)

@@ -35,7 +35,8 @@ def loss(x, y, model=None, **options):
 def standard_loss():
     x, y = table()
     line = LogisticRegression().fit(x[:ROWS], y[:ROWS]).predict_proba(x[ROWS:])
-    assert (found := loss(x, y)) < 0.95 * log_loss(y[ROWS:], line)
+    found = loss(x, y)
+    assert found < 0.95 * log_loss(y[ROWS:], line)
     return found
 
 

@@ -23,10 +23,10 @@ def with_rows_gathered(problem: Problem, method: Method) -> tuple[Problem, Metho
     may_tune = problem.may_tune and (tunes(method) or method.samples)
     if not (isinstance(loader, Stream) and may_tune and hasattr(method, "batch_size")):
         return problem, method
-    x = problem.some_rows.x
-    if row_size(x) * len(loader) > _MOST_NUMBERS:
+    some = problem.some_rows
+    if row_size(some.x) * len(loader) > _MOST_NUMBERS:
         return problem, method
-    if not may_be_tuned(problem.function, problem.density, x, len(loader), problem.start):
+    if not may_be_tuned(problem.function, problem.density, some, len(loader), problem.start):
         return problem, method
     gathered = replace(problem, data=loader.gathered())
     steps = None if method.samples else getattr(method, "steps", None)

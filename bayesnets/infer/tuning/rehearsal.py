@@ -5,6 +5,9 @@ magnitude, and the score picks a weight by how well the held-out rows were predi
 cannot run the other way, since a unit that a strong prior has switched off stays off.
 """
 
+from collections.abc import Iterator
+from itertools import chain, islice, pairwise
+
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -50,8 +53,11 @@ def rehearse(
         label="tuning",
         callback=Callback(range(every, every * _LOOKS + 1, every), _keep_sums),
     )
-    sums = torch.stack([torch.stack(memory) for memory in outcome.memories], 1).cpu().double()
-    windows = _latest(sums[:, :, : len(folds)])[_IDLE_LOOKS - 1 :]
+    sums = (
+        torch.stack(look)[:, : len(folds)].cpu().double()
+        for look in zip(*outcome.memories, strict=True)
+    )
+    windows = islice(_latest(sums), _IDLE_LOOKS - 1, None)
     # A table that takes several looks to go through is seen as it was half that time ago.
     lag += max(0, len(folds) / (every * (pace.batch_size or len(folds))) - 1) / 2
     averages = [_averages(window, folds, score.counts.cpu().double()) for window in windows]
@@ -109,12 +115,12 @@ def _keep_sums(memory: list[Tensor] | None, state: AdamState) -> list[Tensor]:
     return [*(memory or []), state.member.sums]
 
 
-def _latest(sums: Tensor) -> list[Tensor]:
-    """Return what each look added to the sums. A row that it did not visit keeps what it had."""
-    windows = [sums[0]]
-    for added in sums.diff(dim=0):
-        windows.append(torch.where(added[:, :, :1] > 0, added, windows[-1]))
-    return windows
+def _latest(sums: Iterator[Tensor]) -> Iterator[Tensor]:
+    """Yield what each look added to the sums. A row that it did not visit keeps what it had."""
+    yield (window := next(sums))
+    for before, after in pairwise(chain([window], sums)):
+        added = after - before
+        yield (window := torch.where(added[:, :, :1] > 0, added, window))
 
 
 def _averages(sums: Tensor, folds: Tensor, counts: Tensor) -> Averages:

@@ -21,18 +21,18 @@ from bayesnets.infer.tuning.scores import (
 )
 from bayesnets.infer.tuning.shaped import AddedNoise, RelativeNoise
 from bayesnets.model.density import Density
-from bayesnets.model.inputs import Inputs, parts, row_size
+from bayesnets.model.inputs import Batch, row_size
 from bayesnets.nn import likelihoods
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.mixtures import GammaMixture, GaussianMixture
 from bayesnets.nn.multivariate import MultivariateGaussian
 from bayesnets.nn.units import InUnits
+from bayesnets.posterior.checks.training_rows import MOST_MEMORISED
 from bayesnets.runtime.data import Data, Table
 
-_FEWEST_ROWS, _MOST_COLUMNS = 12, 200
-# The most rows and weights: for columns of numbers, and for pixels or tokens. With more rows, a
-# default run sees each only some twenty times, which is too few to learn it by heart.
-_MOST_OF_COLUMNS, _MOST_OF_OTHERS = (12_000, 1_000_000), (2000, 100_000)
+_FEWEST_ROWS, _MOST_WEIGHTS = 12, 10_000_000
+# Tuning runs all the rows at once, and keeps sums for every target.
+_MOST_ACTIVATIONS, _MOST_TARGETS = 2**25, 2**18
 _FEWEST_EPOCHS = 15  # with fewer, the folds' first look would come before they saw every row
 _ROWS_PER_WEIGHT = 3  # with more, a network cannot overfit, and the default prior hardly matters
 _CONTINUOUS: set[type] = {
@@ -130,12 +130,14 @@ def is_open(function: Callable, density: Density, data: Data, start: Start) -> b
     """Tell whether a method left at its defaults would tune the model."""
     if not isinstance(data, Table):
         return False
-    allows = partial(may_be_tuned, function, density, data.rows.x, start=start)
+    allows = partial(may_be_tuned, function, density, data.rows, start=start)
     return allows(len(data)) and allows(len(spelled_out(data.rows).y))
 
 
-def may_be_tuned(function: Callable, density: Density, x: Inputs, rows: int, start: Start) -> bool:
-    """Tell that for a table of so many rows, of which ``x`` holds some."""
+def may_be_tuned(
+    function: Callable, density: Density, some: Batch, rows: int, start: Start
+) -> bool:
+    """Tell that for a table of so many rows, given ``some`` of them."""
     if type(likelihood := _likelihood(function)) not in (*_CONTINUOUS, *_DISCRETE, *_SHAPED):
         return False
     if getattr(likelihood, "zeros", False):  # labels and amounts would each want their own weight
@@ -145,17 +147,16 @@ def may_be_tuned(function: Callable, density: Density, x: Inputs, rows: int, sta
     model = density.model
     is_unstated = {name in function.unstated for name, prior in function.priors.items() if prior}
     matrices = density.names(lambda site: site.is_weight and len(site.shape) > 1)
-    fixed = *density.held.values(), *model.constants.values()
-    weights = density.size + sum(tensor.numel() for tensor in fixed)
-    is_narrow = row_size(x) <= _MOST_COLUMNS
-    has_columns = is_narrow and any(part.is_floating_point() for part in parts(x))
-    is_table = (
-        has_columns or all(part.ndim <= 2 for part in parts(x))
-    ) and not model.structure.convolves
-    most_rows, most_weights = _MOST_OF_COLUMNS if has_columns else _MOST_OF_OTHERS
-    trained = sum(site.start.numel() for site in density.sites.values() if site.is_weight)
-    is_small = weights <= most_weights and _FEWEST_ROWS <= rows <= min(
-        most_rows, _ROWS_PER_WEIGHT * trained
-    )
     is_network = len(matrices) > 1 and model.shortcuts.minibatches
-    return is_unstated == {True} and is_network and is_table and is_small
+    return is_unstated == {True} and is_network and _is_small(density, some, rows)
+
+
+def _is_small(density: Density, some: Batch, rows: int) -> bool:
+    fixed = *density.held.values(), *density.model.constants.values()
+    trained = sum(site.start.numel() for site in density.sites.values() if site.is_weight)
+    return (
+        _FEWEST_ROWS <= rows <= min(MOST_MEMORISED, _ROWS_PER_WEIGHT * trained)
+        and density.size + sum(tensor.numel() for tensor in fixed) <= _MOST_WEIGHTS
+        and density.model.activations(rows) <= _MOST_ACTIVATIONS
+        and rows * row_size(some.y) <= _MOST_TARGETS
+    )

@@ -138,10 +138,15 @@ class TrainingRows:
         return has_site or bool(np.ptp(self.at["scale"], (0, 1)).any())
 
     @property
+    def weights_per_row(self) -> float:
+        """With 1 or more, a network can pass through every row."""
+        size = sum(site.start.numel() for site in self._sites) + frozen_weights(self.model)
+        return size * self.share / len(self.rows.y)
+
+    @property
     def may_memorise(self) -> bool:
         """Whether there is a rival, and a network large enough to pass through every row."""
-        size = sum(site.start.numel() for site in self._sites) + frozen_weights(self.model)
-        return size * self.share >= len(self.rows.y) and self.has_rival
+        return self.weights_per_row >= 1 and self.has_rival
 
     @cached_property
     def follows_noise(self) -> bool:
@@ -163,7 +168,7 @@ class TrainingRows:
         x, y, *_ = self.rows
         if not (is_network(self.model) and is_table(x) and len(y) >= _ENOUGH_ROWS):
             return False
-        if self.model.structure.convolves and any(part.ndim > 2 for part in parts(x)):
+        if self.model.structure.convolves and any(part.ndim > 3 for part in parts(x)):
             return False  # a kernel does not know which pixels are neighbours
         target_format = self.model.target_format
         is_padded = target_format and bool((y == (target_format.ignore_index or -1)).any())

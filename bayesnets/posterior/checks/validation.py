@@ -20,7 +20,7 @@ _CURE = (
 
 def check_validation(seen: TrainingRows) -> list[Finding]:
     """Compare what the fit claims for these rows with what it achieves."""
-    if not seen.is_plain or seen.rows.y.shape[1:].numel() > 1:
+    if seen.rows.y.shape[1:].numel() > 1 or not seen.is_plain:
         return []
     chance = 1 / math.sqrt(len(seen.y))
     if isinstance(seen.family, ClassFamily):
