@@ -30,6 +30,7 @@ from bayesnets.posterior.checks.kin import check_kin
 from bayesnets.posterior.checks.memory import check_memories
 from bayesnets.posterior.checks.mixing import check_chains
 from bayesnets.posterior.checks.report import Finding, Report
+from bayesnets.posterior.checks.series import check_series
 from bayesnets.posterior.checks.training_rows import MOST_MEMORISED, ROWS, TrainingRows, is_table
 from bayesnets.posterior.checks.validation import check_validation
 from bayesnets.posterior.draws import FitResult
@@ -130,9 +131,9 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
         findings += collapse.check_members(seen) + check_unmeasured_noise(problem, seen)
     if is_shuffled and rows <= ROWS:
         findings += check_kin(seen)
-        for check in _OF_A_POOR_FIT:
+        for check in (check_series, *_OF_A_POOR_FIT):
             findings += (found := check(seen))
-            if any(finding.problem for finding in found):  # the rest would only say it again
+            if any(finding.problem for finding in found):  # the rest would repeat it, or be misled
                 break
         is_repeated = is_repeated and seen.may_memorise
         is_held_out = bool(problem.settled) or problem.validation is not None

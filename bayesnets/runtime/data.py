@@ -149,8 +149,9 @@ class Stream:
         )
 
     def gathered(self) -> "Data":
-        """Return one pass as a table, or this stream if its batches differ in shape."""
-        rows = _joined(list(self.sweep(self.batch_size)))
+        """Return the data set, in its order, as a table; or this stream if its shapes differ."""
+        pairs = self._loader.pairs(**self._loader.shuffling(False))
+        rows = _joined([self._convert(*pair) for pair in pairs])
         return Table(rows) if rows else self
 
     def sample(self, size: int, seed: Seed) -> Batch | None:

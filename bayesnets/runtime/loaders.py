@@ -73,10 +73,10 @@ class Loader:
             if not endless:
                 return
 
-    def shuffling(self) -> dict[str, Any]:
-        """Return the changes with which ``pairs`` shuffles; none, if the data set orders itself."""
+    def shuffling(self, shuffles: bool = True) -> dict[str, Any]:
+        """Return the changes with which ``pairs`` shuffles, or does not, if it has a say."""
         epochs = {name: each for name, each in self._changes.items() if isinstance(each, _Epoch)}
-        return {name: replace(epoch, shuffles=True) for name, epoch in epochs.items()}
+        return {name: replace(epoch, shuffles=shuffles) for name, epoch in epochs.items()}
 
     def _is_one_row(self, pair: Pair) -> bool:
         """With ``batch_size=None``, the data set gives either rows or whole batches."""

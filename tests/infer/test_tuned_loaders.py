@@ -53,14 +53,18 @@ def test_a_loader_of_few_labels_is_as_good_as_logistic_regression():
     assert -pred.log_prob(y[200:]).mean() < 1.05 * log_loss(y[200:], peer.predict_proba(x[200:]))
 
 
-def test_a_loader_that_augments_is_read_in_every_epoch():
+@pytest.mark.parametrize(
+    "noise",
+    [torch.randn_like, lambda like: torch.tensor(np.random.normal(size=like.shape)).float()],  # noqa: NPY002
+)
+def test_a_loader_that_augments_is_read_in_every_epoch(noise):
     x, y, _ = regression()
     served = []
 
     def jittered(rows):
         inputs, targets = default_collate(rows)
         served.append(len(targets))
-        return inputs + 0.3 * torch.randn_like(inputs), targets
+        return inputs + 0.3 * noise(inputs), targets
 
     loader = DataLoader(rows_of(x[:100], y[:100]), batch_size=50, collate_fn=jittered)
     posterior = fit(model(5, bn.nn.Gaussian()), loader, method=bn.infer.Laplace(steps=600))

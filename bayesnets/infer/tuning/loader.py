@@ -30,9 +30,11 @@ def with_rows_gathered(problem: Problem, method: Method) -> tuple[Problem, Metho
         return problem, method
     gathered = replace(problem, data=loader.gathered())
     steps = None if method.samples else getattr(method, "steps", None)
-    is_tuned = is_tunable(gathered, steps, loader.batch_size)
-    if not (is_tuned and _are_alike(gathered.data, loader.gathered())):
+    if not is_tunable(gathered, steps, loader.batch_size):
         return problem, method
+    with (problem.seed / "second pass").as_default(torch.device("cpu")):
+        if not _are_alike(gathered.data, loader.gathered()):
+            return problem, method
     gathered.runner.data = gathered.data
     return gathered, replace(method, batch_size=loader.batch_size)  # type: ignore[call-arg]
 

@@ -16,7 +16,7 @@ from bayesnets.predictive.families import ClassFamily
 from bayesnets.runtime.data import Table
 
 MOST_ROWS, MOST_TARGETS = 100_000, 50
-_FEWEST_ROWS, _FEWEST_COLUMNS, _MANY_VALUES = 60, 3, 20
+_FEWEST_ROWS, _FEWEST_COLUMNS, MANY_VALUES = 60, 3, 20
 _CENTRES, _NEIGHBOURS, _LARGEST_GROUP, _ENDS = 300, 128, 30, 8
 
 
@@ -34,7 +34,7 @@ def check_kin(seen: TrainingRows) -> list[Finding]:
 def kin_among(x: Tensor, y: Tensor, has_classes: bool) -> list[Finding]:
     """Return the findings. Inputs and targets are ``(rows, columns)``, with classes one-hot."""
     some = x[:: math.ceil(len(x) / _CENTRES / 10)]
-    x = x[:, [len(column.unique()) >= _MANY_VALUES for column in some.T]]
+    x = x[:, [len(column.unique()) >= MANY_VALUES for column in some.T]]
     if x.shape[1] < _FEWEST_COLUMNS:
         return []
     x = (x - x.mean(0)) / x.std(0)
@@ -88,7 +88,7 @@ def _blends(offsets: Tensor, y: Tensor) -> Finding:
     directions = offsets * (is_oblique / offsets.norm(dim=2))[..., None]
     is_in_line = (directions @ directions.mT).amin((1, 2)) < 1e-6 - 1
     members = torch.cat([y, 1 - y], 1) > 0.5
-    members = members[:, members.sum(0) >= _MANY_VALUES].double()
+    members = members[:, members.sum(0) >= MANY_VALUES].double()
     shares = is_in_line.double() @ members / members.sum(0)
     share = shares.max() if (shares < 0.02).any() else 0
     trouble = (

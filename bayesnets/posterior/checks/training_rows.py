@@ -188,9 +188,17 @@ class TrainingRows:
         return Process.fitted(columns_of(self.rows.x), torch.from_numpy(self.y / self._units))
 
     @cached_property
+    def _best_rival(self) -> Process:
+        return self._rival.by_column()
+
+    @cached_property
     def rival_errors(self) -> np.ndarray:
         """The simple model's, with each row left out in turn: ``(rows, entries)``."""
-        return self._rival.by_column().left_out_errors.numpy() * self._units
+        return self._best_rival.left_out_errors.numpy() * self._units
+
+    def rival_errors_without(self, sizes: list[int]) -> np.ndarray:
+        """Return those with whole runs of rows, of these sizes, left out."""
+        return self._best_rival.errors_without(sizes).numpy() * self._units
 
     def usual_forecast(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the same errors, and their variances, if it treats all columns alike.

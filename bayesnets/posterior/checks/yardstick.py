@@ -75,6 +75,13 @@ class Process:
         """Those errors' variances under the process, up to a factor: ``(rows, 1)``."""
         return 1 / self._inverse.diagonal()[:, None]
 
+    def errors_without(self, sizes: list[int]) -> Tensor:
+        """Return the errors when whole runs of rows, of these sizes, are left out in turn."""
+        runs = torch.arange(len(self.y), device=self.y.device).split(sizes)
+        return torch.cat(
+            [torch.linalg.solve(self._inverse[r][:, r], self._weights[r]) for r in runs]
+        )
+
     def slopes(self) -> Tensor:
         """Return the evidence's gradient in the log rates, and last in the log ridge."""
         pulls = self._weights @ self._weights.T * (len(self.y) / self._square) - self._inverse
