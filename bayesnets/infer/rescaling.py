@@ -16,18 +16,21 @@ from bayesnets.infer.measuring import units_of
 from bayesnets.infer.method import Method
 from bayesnets.infer.start import Start
 from bayesnets.model.bound import BoundModel
+from bayesnets.model.far_points import at_far_points
 from bayesnets.model.general.arguments import Call
 from bayesnets.model.inputs import Batch, Schema, as_tensor, count_rows
 from bayesnets.model.reading import Reading
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.likelihoods import NOISE
-from bayesnets.nn.units import RESCALED, Units, with_likelihood
+from bayesnets.nn.units import LOCATION_AND_SCALE, RESCALED, Units, with_likelihood
 from bayesnets.posterior.draws import Draws, FitResult
+from bayesnets.process import seeded
 from bayesnets.runtime.data import Data, checked_weight
 from bayesnets.runtime.extent import Extent, extent_of
 from bayesnets.runtime.loaders import Loader
 
 _CPU = torch.device("cpu")
+_FLOOR = -1.01  # no usual activation goes below this
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,9 @@ class Rescaling:
         """Return the like as the model's checked tensors."""
         return model.batch(*self.rows(x, y))
 
+    def check(self, model: BoundModel, rows: Batch) -> None:
+        """Refuse a model that these units would not suit."""
+
     def undone(self, result: FitResult, data: Data) -> FitResult:
         """Return the result of that fit in the user's units."""
         return result
@@ -80,6 +86,24 @@ class _Standardising(Rescaling):
 
     def call(self, call: Call) -> Call:
         return Call(*self.rows(*call.rows(self.model) or ()))
+
+    @torch.no_grad()
+    def check(self, model: BoundModel, rows: Batch) -> None:
+        if type(cast(BNN, self.model).likelihood) not in LOCATION_AND_SCALE:
+            return
+        is_tried = False
+        with seeded(0, model.device):
+            for distribution in at_far_points(model, model.observed, rows.x, rows.y):
+                if not (distribution.loc >= _FLOOR).all():
+                    return
+                is_tried = True
+        if is_tried:
+            raise ValueError(
+                "rescale=True centres the targets on zero, but the network's output has a floor, "
+                "so it could not reach the lower ones. Remove its last activation, such as a ReLU, "
+                "softplus, sigmoid or tanh. For amounts that must stay positive, then use the "
+                "likelihood GammaMixture, or fit their logarithm."
+            )
 
     def undone(self, result: FitResult, data: Data) -> FitResult:
         units, target = self.units.to_dict(), self.units.target

@@ -1,8 +1,6 @@
 """Check that what a likelihood takes for logits are logits, with their classes last."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import product
 from typing import Any
 
 import torch
@@ -12,12 +10,10 @@ from torch.distributions import Bernoulli, Binomial, Categorical, Multinomial, O
 from bayesnets.errors import warn
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.class_axis import FeatureAxes, axis_cure
-from bayesnets.model.indices import checked_indices
-from bayesnets.model.shortcuts import FAILURES
+from bayesnets.model.far_points import at_far_points
 from bayesnets.process import seeded
 
 _BINARY, _CLASSES = (Bernoulli, Binomial), (Categorical, Multinomial, OneHotCategorical)
-_REACHES = (1, 3, 10, 10, 30, 30)  # of the mirrored pairs of points, in unconstrained space
 _ROUNDING = 1e-2
 
 
@@ -33,7 +29,7 @@ def check_logits(model: BoundModel, x: Any, y: Any = None) -> None:
             if isinstance(distribution, _CLASSES) and "logits" in vars(distribution):
                 _check_axis(distribution.logits, axes.of(distribution.logits), y is not None)
             if isinstance(distribution, _BINARY + _CLASSES):
-                _check_unbounded(model, _at_far_points(model, name, x, y))
+                _check_unbounded(model, map(_heights, at_far_points(model, name, x, y)))
 
 
 def _check_axis(logits: Tensor, axis: int | None, has_targets: bool) -> None:
@@ -44,17 +40,10 @@ def _check_axis(logits: Tensor, axis: int | None, has_targets: bool) -> None:
         warn(f"{axis_cure(axis)} As it is, its answers are wrong.")
 
 
-def _at_far_points(model: BoundModel, name: str, x: Any, y: Any) -> Iterator[Tensor]:
-    """Yield the logits; those of classes as their height above the least, which has a meaning."""
-    for reach, sign in product(_REACHES, (1, -1)):
-        if sign > 0:
-            offsets = {n: reach * torch.randn_like(s.start) for n, s in model.sites.items()}
-        free = {n: site.start + sign * offsets[n] for n, site in model.sites.items()}
-        with suppress(*FAILURES):  # the model is not defined here
-            with checked_indices(model.device):
-                distribution = model.run({}, x, y, free=free).observations[name].distribution
-            logits = distribution.logits
-            yield logits - logits.amin(-1, True) if isinstance(distribution, _CLASSES) else logits
+def _heights(distribution: Any) -> Tensor:
+    """Return the logits; those of classes as their height above the least, which has a meaning."""
+    logits = distribution.logits
+    return logits - logits.amin(-1, True) if isinstance(distribution, _CLASSES) else logits
 
 
 def _check_unbounded(model: BoundModel, points: Iterator[Tensor]) -> None:

@@ -186,6 +186,15 @@ def by_hand(x, y=None):
         pyro.sample("y", dist.Normal(pyro.param("mean", torch.zeros(())), 1), obs=y)
 
 
+@pytest.mark.parametrize("last", [nn.ReLU(), nn.Softplus(), nn.Sigmoid(), nn.Tanh()])
+@pytest.mark.parametrize("likelihood", [bn.nn.Gaussian(), bn.nn.StudentT()])
+def test_an_output_with_a_floor_could_not_reach_centred_targets(last, likelihood):
+    net = seeded(lambda: nn.Sequential(nn.Linear(2, 4), last, nn.Linear(4, 1), last))
+    with pytest.raises(ValueError, match="has a floor"):
+        rescaled(bn.BNN(net, likelihood))
+    assert np.isfinite(rescaled(bn.BNN(net[:-1], likelihood)).predict(X).mean).all()
+
+
 def test_refusals():
     model = small_bnn()
     with pytest.raises(ValueError, match=r"needs a bn\.BNN"):
