@@ -10,6 +10,7 @@ from bayesnets.infer.chains import from_chains
 from bayesnets.infer.copies import MANY_VALUES
 from bayesnets.infer.methods.mclmc import MCLMC
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.tuning.columns import PRIOR_SCALES
 from bayesnets.infer.tuning.layers import inputs_read
 from bayesnets.infer.tuning.scales import ScaledDensity
 from bayesnets.infer.tuning.scope import stated_noise
@@ -40,7 +41,7 @@ class ScaledMCLMC(MCLMC):
             return super()._sample(problem, density, starts)
         factors = scaled.factors(thetas.flatten(0, 1).cpu())
         medians = {name: factor.median(0).values.tolist() for name, factor in factors.items()}
-        return replace(result, info={"prior_scales": medians})
+        return replace(result, info={PRIOR_SCALES: medians})
 
 
 def _check_between(problem: Problem, result: FitResult) -> list[Finding]:

@@ -69,36 +69,54 @@ def _held(bind: Bind, statistics: dict[str, Tensor], function: Callable) -> Boun
 
 
 def _reshaped(model: BNN, problem: Problem, method: Method, bind: Bind) -> Problem:
-    factor, previous = is_regression(model) and _FLATTENED.get(method.name), problem.start.previous
-    is_fine_tuned = any(centre.any() and centre.ndim > 1 for centre in centres_of(model).values())
-    spreads: dict[str, Tensor] = {}
-    if factor and not is_fine_tuned and (flat := flattening_spreads(problem)):
-        problem.settled[INPUT_SPREAD] = factor * min(flat.values())
-        spreads = {name: problem.rows.new_tensor(factor * each) for name, each in flat.items()}
-    elif previous and INPUT_SPREAD in previous.info:  # it would miss what the folds find
-        problem = replace(problem, start=Start())
-    if not (is_fine_tuned or spreads) and (spreads := column_spreads(problem)):
-        problem.settled[PRIOR_SCALES] = {name: each.tolist() for name, each in spreads.items()}
-        stretch = {name: _STRETCH * each for name, each in spreads.items()}
-        problem = replace(problem, start=replace(problem.start, stretch=stretch))
-    offsets = {} if is_fine_tuned else offsets_of(model, problem)
-    if INPUT_SPREAD in problem.settled:  # which flattens the function already
-        offsets = {name: offset / 2 for name, offset in offsets.items()}
-    if problem.start.is_warm and not is_fine_tuned:
-        offsets = {name: kept for name, kept in centres_of(model).items() if kept.ndim == 1}
+    """A regression's prior stays centred on zero, but for the biases before a normalisation."""
+    kept, previous = centres_of(model), problem.start.previous
+    if any(centre.any() and centre.ndim > 1 for centre in kept.values()):  # trained weights
+        return problem
+    if not (spreads := _flattened(problem, method)):
+        if previous and INPUT_SPREAD in previous.info:  # it would miss what the folds find
+            problem = replace(problem, start=Start())
+        problem, spreads = _by_column(problem)
+    if problem.start.is_warm:
+        offsets = {name: centre for name, centre in kept.items() if centre.ndim == 1}
+    else:
+        share = 0.5 if INPUT_SPREAD in problem.settled else 1  # that flattens the function already
+        offsets = {name: share * offset for name, offset in offsets_of(model, problem).items()}
     if not (spreads or offsets):
         return problem
-    centres = {name: torch.zeros_like(problem.density.sites[name].start) for name in spreads}
-    centres |= offsets | {name + SPREAD: each for name, each in spreads.items()}
-    function, start = centred(model, centres), replace(problem.start, anchor=offsets)
-    return replace(problem, function=function, model=bind(function), start=start)
+    zeros = {name: torch.zeros_like(problem.density.sites[name].start) for name in spreads}
+    others = zeros | {name + SPREAD: each for name, each in spreads.items()}
+    return _around(offsets, model, problem, bind, others)
+
+
+def _flattened(problem: Problem, method: Method) -> dict[str, Tensor]:
+    factor = is_regression(problem.function) and _FLATTENED.get(method.name)
+    if not (factor and (spreads := flattening_spreads(problem))):
+        return {}
+    problem.settled[INPUT_SPREAD] = factor * min(spreads.values())
+    return {name: problem.rows.new_tensor(factor * each) for name, each in spreads.items()}
+
+
+def _by_column(problem: Problem) -> tuple[Problem, dict[str, Tensor]]:
+    if not (spreads := column_spreads(problem)):
+        return problem, {}
+    problem.settled[PRIOR_SCALES] = {name: each.tolist() for name, each in spreads.items()}
+    stretch = {name: _STRETCH * each for name, each in spreads.items()}
+    return replace(problem, start=replace(problem.start, stretch=stretch)), spreads
 
 
 def _levelled(model: BNN, problem: Problem, bind: Bind) -> Problem:
     level = centres_of(model) or level_of(model, problem)  # a warm start keeps its centres
     if any(centre.ndim > 1 for centre in level.values()):  # those are trained weights
         return problem
-    function, start = centred(model, level), replace(problem.start, anchor=level)
+    return _around(level, model, problem, bind, {})
+
+
+def _around(
+    anchor: dict[str, Tensor], model: BNN, problem: Problem, bind: Bind, others: dict[str, Tensor]
+) -> Problem:
+    """Centre the prior and fresh starts on the anchor. ``others`` go to the prior alone."""
+    function, start = centred(model, anchor | others), replace(problem.start, anchor=anchor)
     return replace(problem, function=function, model=bind(function), start=start)
 
 
@@ -119,8 +137,7 @@ def _anchored(model: BNN, problem: Problem, method: Method, bind: Bind) -> Probl
     def under(spread: float, of_slopes: float) -> Problem:
         spreads = {name + SPREAD: of_slopes * factors for name, factors in slopes.items()}
         spreads[SPREAD] = problem.rows.new_tensor(spread)
-        function, start = centred(model, anchor | spreads), replace(problem.start, anchor=anchor)
-        return replace(problem, function=function, model=bind(function), start=start)
+        return _around(anchor, model, problem, bind, spreads)
 
     anchored = under(_SPREAD, _SPREAD)
     if not method.samples:
