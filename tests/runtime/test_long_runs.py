@@ -161,10 +161,9 @@ def test_early_stopping_keeps_each_members_best_weights():
     model = bn.BNN(seeded(bn.nn.MLP, 2, (64,), 1), bn.nn.Gaussian(), bn.nn.NormalPrior(10.0))
     (x, y), held_out, test = wavy(25, noise=0.5), wavy(60, 1, 0.5), wavy(500, 2, 0.5)
     method = Ensemble(members=2, steps=2000)
-    stopped, overfitted = (
-        fit(model, x, y, method=method, validation=held_out, patience=3),
-        fit(model, x, y, method=method),
-    )
+    stopped = fit(model, x, y, method=method, validation=held_out, patience=3)
+    with pytest.warns(bn.errors.ConvergenceWarning, match="Pass validation rows"):
+        overfitted = bn.fit(model, x, y, method=method, seed=0, progress=False)
     assert stopped.history["loss"].shape[1] < 600
     best = -stopped.predict(held_out[0]).log_likelihood(held_out[1]).mean(1)
     np.testing.assert_allclose(np.nanmin(stopped.history["validation_loss"], 1), best, atol=1e-4)
