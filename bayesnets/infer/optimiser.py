@@ -160,9 +160,9 @@ def adam(
     return step
 
 
-def default_lr(problem: Problem) -> float:
+def default_lr(problem: Problem, size: int | None = None) -> float:
     """0.01 for small networks, falling to 0.001 for large ones, and less if they are trained."""
-    lr = min(max(math.sqrt(0.5 / problem.density.size), 1e-3), 1e-2)
+    lr = min(max(math.sqrt(0.5 / (size or problem.density.size)), 1e-3), 1e-2)
     return 0.3 * lr if problem.start.is_trained else lr
 
 

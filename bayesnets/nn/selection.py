@@ -40,10 +40,16 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
 def last_declared(net: nn.Module) -> list[str]:
     """Return the trainable weights of the last layer with a matrix that is not an embedding."""
     trainable = {name: value for name, value in net.named_parameters() if value.requires_grad}
-    embeddings = [f"{n}.weight" for n, m in net.named_modules() if isinstance(m, nn.Embedding)]
+    embeddings = embeddings_of(net)
     matrices = [n for n, value in trainable.items() if value.ndim > 1 and n not in embeddings]
     last = _declared_as((matrices or [*trainable] or [""])[-1])
     return [name for name in trainable if same_layer(last, [_declared_as(name)])]
+
+
+def embeddings_of(net: nn.Module) -> set[str]:
+    """Return the names of the weights in which rows are looked up."""
+    kinds = nn.Embedding, nn.EmbeddingBag
+    return {f"{name}.weight" for name, layer in net.named_modules() if isinstance(layer, kinds)}
 
 
 def _declared_as(name: str) -> str:

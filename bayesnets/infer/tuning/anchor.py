@@ -20,6 +20,10 @@ from bayesnets.infer.tuning.norms import draw, offsets_of
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch, parts
 from bayesnets.nn.bnn import BNN, default_of
+from bayesnets.nn.selection import embeddings_of
+
+# Near an anchor, embeddings only add up. So many rows can show how pairs of them act together.
+_ENOUGH_FOR_PAIRS = 800
 
 
 def anchor_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
@@ -44,6 +48,9 @@ def anchor_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
     for name in sorted(matrices, key=lambda name: drawn[name].shape[1] in widths):
         if _ignores_inputs(density, values | {name: drawn[name]}, problem.some_rows):
             values[name] = drawn[name]
+    zeroed = {name for name in matrices if not values[name].any()}
+    if zeroed <= embeddings_of(model.net) and len(rows.y) >= _ENOUGH_FOR_PAIRS:
+        return {}
     held = (density.sites.keys() - drawn.keys()).union(matrices)
     biases = density.holding(held, density.flatten(values))
     values |= biases.split(_fitted(biases, biases.flatten(values), rows))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -28,8 +29,11 @@ from bayesnets.infer.tuning.plane import INPUT_SPREAD
 from bayesnets.infer.tuning.rehearsal import FOLDS, check_replicates, rehearse
 from bayesnets.infer.tuning.scope import first_score, is_tunable
 from bayesnets.infer.tuning.scores import MeanAndNoise, Score
+from bayesnets.nn.bnn import BNN
+from bayesnets.nn.selection import embeddings_of
 
 _LENGTH = 0.6  # of the run, as a share of an untuned fit's
+_EMBEDDINGS_LR = 0.04
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Tuning:
         start = Start(anchor=problem.start.anchor, stretch=problem.start.stretch)
         fresh = start.vectors(problem.density, None, problem.seed / "rehearsal", FOLDS)
         starts = list(map(begin, fresh))
-        pace = Pace.of(problem, objective.density, starts[0], training)
+        pace = _pace_of(problem, objective, starts[0], training)
         if objective.noise:  # or jitter would restrain the folds, unlike a fit whose steps decay
             pace = pace._replace(peak=min(pace.peak, default_lr(problem)))
         weight, averages = rehearse(problem, objective, score, pace, starts, lag)
@@ -106,7 +110,7 @@ class Tuning:
         problem, objective, training = self.problem, self.objective, self.training
         if not self.score:
             return minimise(problem, objective, starts, training)
-        pace = Pace.of(problem, objective.density, starts[0], training)
+        pace = _pace_of(problem, objective, starts[0], training)
         pace = pace if training.steps else pace._replace(steps=round(_LENGTH * pace.steps))
         # It begins nearly as high as the rehearsal did, or it may miss a detail that the folds
         # found, and still claim their small noise.
@@ -135,3 +139,18 @@ class Tuning:
         fixed = self.problem.rows.new_tensor(weight)
         whole = decayed(loss, self.problem, self.objective.density)
         return lambda theta, tick, own: whole(theta, rescored(tick, score, fixed, []), own)
+
+
+def _pace_of(problem: Problem, objective: Objective, like: Tensor, training: Training) -> Pace:
+    """Embeddings are of size 1, and seldom read. At a matrix's pace they would trail the path."""
+    density = objective.density
+    pace = Pace.of(problem, density, like, training)
+    names = embeddings_of(cast(BNN, problem.function).net) & density.sites.keys()
+    if training.lr or not names:
+        return pace
+    dense = density.size - sum(density.sites[name].start.numel() for name in names)
+    boost = torch.ones_like(like) if pace.boost is None else pace.boost
+    boost = boost.clamp(min=default_lr(problem, max(dense, 1)) / pace.peak)
+    for name in names:
+        boost[density.slices[name]] = _EMBEDDINGS_LR / pace.peak
+    return pace._replace(boost=boost)
