@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
@@ -73,3 +74,30 @@ def test_nor_does_a_network_that_standardises_its_own_inputs(standard_loss):
 
     x, y = table()
     assert loss(1000 * x, y, classifier(Shrink())) == pytest.approx(standard_loss, rel=0.03)
+
+
+class WithLevels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.levels, self.rest = nn.Embedding(4, 2), bn.nn.MLP(7, (32,), 2)
+
+    def forward(self, x):
+        return self.rest(torch.cat([x["numbers"], self.levels(x["level"])], 1))
+
+
+@pytest.mark.parametrize(("unit", "said"), [(5000, "Column 1 of"), (0.005, "along column 1")])
+def test_numbers_beside_an_embedding_are_judged_too(unit, said):
+    numbers, y = (values[:ROWS] for values in table(1, unit))
+    x = {"numbers": numbers, "level": np.arange(ROWS) % 4}
+    model = bn.BNN(seeded(WithLevels), bn.nn.Categorical())
+    with pytest.warns(bn.errors.ConvergenceWarning, match=said):
+        bn.fit(model, x, y, method="swag", seed=0, progress=False)
+    fit(model, x, y, method="swag", rescale=True)
+
+
+def test_so_are_those_that_a_convolution_reads():
+    x, y = (values[:ROWS] for values in table(3, origin=1000))
+    layers = seeded(lambda: (nn.Conv1d(1, 4, 2), nn.ReLU(), nn.Flatten(), nn.Linear(16, 2)))
+    model = bn.BNN(nn.Sequential(*layers), bn.nn.Categorical())
+    with pytest.warns(bn.errors.ConvergenceWarning, match="Column 3 of"):
+        bn.fit(model, x[:, None], y, method=bn.infer.MAP(steps=300), seed=0, progress=False)

@@ -94,6 +94,16 @@ def test_a_shuffling_loader_does_not_hide_the_order():
         bn.fit(regression(), loader, method="swag", seed=0, progress=False)
 
 
+def test_nor_do_wide_rows_or_a_missing_target():
+    series = drifting(np.random.default_rng(0), 0.95, ROWS + 60, 5)
+    rows = sliding_window_view(series, 60, axis=0)[:ROWS]
+    x, y = rows[..., :48].reshape(ROWS, -1), rows[:, :2, -1].copy()
+    y[7, 1] = np.nan
+    model = bn.BNN(seeded(bn.nn.MLP, 240, (16,), 2), bn.nn.Gaussian())
+    with pytest.warns(bn.errors.ConvergenceWarning, match=SAID):
+        bn.fit(model, x, y, method="swag", seed=0, progress=False)
+
+
 def test_labels_that_persist_are_reported():
     rng = np.random.default_rng(1)
     x = drifting(rng, 0.97, 4000, 8)

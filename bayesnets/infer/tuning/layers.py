@@ -1,4 +1,4 @@
-"""See what a network's linear layers read, whatever module calls them."""
+"""See what a network's layers read, whatever module calls them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch
+from bayesnets.process import seeded
 
+_LAYERS = F.linear, F.conv1d, F.conv2d, F.conv3d, torch.lstm, torch.gru
 _NORMS_WITHIN_ROWS = F.layer_norm, F.group_norm, F.rms_norm
 
 
@@ -53,3 +55,38 @@ def inputs_read(density: Density, theta: Tensor, rows: Batch) -> dict[str, Tenso
     seen.calls = [call for call in seen.calls if not call.x.requires_grad]
     values, names = density.split(theta), density.names(lambda s: s.is_weight and len(s.shape) > 1)
     return seen.read_by({name: values[name] for name in names})
+
+
+class _Readings(TorchFunctionMode):
+    """While active, keeps each dense, convolutional or recurrent layer's input and summed output."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in _LAYERS and args:
+            output = result[0] if isinstance(result, tuple) else result
+            self.pairs.append((args[0].clone(), output.sum()))
+        return result
+
+
+@torch.no_grad()
+def columns_read(density: Density, thetas: list[Tensor], rows: Batch) -> list[Tensor]:
+    """Return what trained layers read of each row, with zeros where two ``thetas`` differ in it.
+
+    So numbers count even after they were joined to an embedding.
+    """
+    runs = []
+    for theta in thetas:
+        with seeded(0, theta.device), _Readings() as seen:
+            density.replay(theta, rows)
+        runs.append(seen.pairs)
+    found = []
+    for (x, output), (other_x, other_output) in zip(*runs, strict=False):
+        if x.shape == other_x.shape and len(x) == len(rows.y) and not output.equal(other_output):
+            found.append((x * (x == other_x).all(0)).reshape(len(x), -1))
+    return [x for x in found if x.any()]

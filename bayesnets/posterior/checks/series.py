@@ -9,28 +9,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayesnets.model.symmetry import is_network
 from bayesnets.posterior.checks.kin import MANY_VALUES
 from bayesnets.posterior.checks.report import Finding
-from bayesnets.posterior.checks.training_rows import ROWS, TrainingRows, columns_of, flat
+from bayesnets.posterior.checks.training_rows import ROWS, TrainingRows, columns_of, flat, is_table
 from bayesnets.predictive.families import LocationScale
 from bayesnets.runtime.data import Table
 
 _STRETCHES, _FEWEST_ROWS, _FEWEST_COLUMNS = 10, 60, 3
+_MOST_COLUMNS = 2000  # the kernel is mostly compared with itself, so it need not be a fair rival
+_PROBED = 100  # columns, at most
 _TURNS = 0.15  # the share of its steps at which a column changes direction, unless it was sorted
 _IN_STEP = 0.15  # the share of rows whose nearest is next to them; by chance, 2 over their number
 
 
 def check_series(seen: TrainingRows) -> list[Finding]:
     """See whether a simple model errs more without a row's stretch than the fit would allow."""
-    if not (seen.has_rival and isinstance(seen.data, Table)):
+    is_free = isinstance(seen.data, Table) and seen.model.shortcuts.minibatches
+    if not (is_free and is_network(seen.model) and is_table(seen.rows.x, _MOST_COLUMNS)):
         return []
-    counted = (seen.data.rows.weight > 0).nonzero()[:, 0].cpu()
+    whole = seen.data.everything()
+    is_known = whole.y.reshape(len(whole.y), -1).isfinite().all(1)
+    counted = (is_known & (whole.weight > 0)).nonzero()[:, 0].cpu()
     stretches = [part[: ROWS // _STRETCHES] for part in counted.tensor_split(_STRETCHES)]
-    rows = seen.data.rows.take(torch.cat(stretches))
+    rows = whole.take(torch.cat(stretches))
     if len(rows.y) < _FEWEST_ROWS or not wanders(columns_of(rows.x)):
         return []
     seen = TrainingRows(seen.model, seen.result, rows, seen.data, len(rows.y) / len(counted))
-    if not seen.has_rival:
+    if not seen.suits_a_kernel:
         return []
     means, variances = map(flat, seen.family.moments(seen.parameters))
     noise = seen.at["scale"] ** 2 if isinstance(seen.family, LocationScale) else variances
@@ -55,6 +61,7 @@ def wanders(x: Tensor) -> bool:
 
     A sorted column, any smooth function of it, and a grid trace one too, but only by design.
     """
+    x = x[:, :: 1 + x.shape[1] // _PROBED]
     x = x[:, [_is_rough(column) for column in x.T]]
     if x.shape[1] < _FEWEST_COLUMNS:
         return False

@@ -26,9 +26,9 @@ _DRAWS, _ENOUGH_ROWS, _MOST_COLUMNS = 16, 30, 200
 _FOLLOWING_NUMBERS, _FOLLOWING_LABELS = -0.25, -0.2
 
 
-def is_table(x: Inputs) -> bool:
+def is_table(x: Inputs, most: int = _MOST_COLUMNS) -> bool:
     """Tell whether inputs are a few numbers in each row, on which a kernel is a fair rival."""
-    return all(part.is_floating_point() for part in parts(x)) and 0 < row_size(x) <= _MOST_COLUMNS
+    return all(part.is_floating_point() for part in parts(x)) and 0 < row_size(x) <= most
 
 
 def columns_of(x: Inputs) -> Tensor:
@@ -165,8 +165,13 @@ class TrainingRows:
     @cached_property
     def has_rival(self) -> bool:
         """Whether the simple model can be compared with this fit."""
+        return is_table(self.rows.x) and self.suits_a_kernel
+
+    @cached_property
+    def suits_a_kernel(self) -> bool:
+        """Whether it can be fitted to these rows, if their inputs are numbers."""
         x, y, *_ = self.rows
-        if not (is_network(self.model) and is_table(x) and len(y) >= _ENOUGH_ROWS):
+        if not (is_network(self.model) and len(y) >= _ENOUGH_ROWS):
             return False
         if self.model.structure.convolves and any(part.ndim > 3 for part in parts(x)):
             return False  # a kernel does not know which pixels are neighbours
@@ -179,9 +184,14 @@ class TrainingRows:
 
     @property
     def has_equal_rival(self) -> bool:
-        """Whether it also has the same aim. Uneven weights may excuse a fit from some rows."""
+        """Whether it also has the same aim."""
+        return self.has_rival and self.is_even
+
+    @property
+    def is_even(self) -> bool:
+        """Whether all rows count about alike. Uneven weights may excuse a fit from some."""
         weight = self.rows.weight
-        return self.has_rival and bool(weight.max() <= 2 * weight.min()) and not self.is_tilted
+        return bool(weight.max() <= 2 * weight.min()) and not self.is_tilted
 
     @cached_property
     def _rival(self) -> Process:
