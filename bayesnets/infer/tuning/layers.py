@@ -58,7 +58,7 @@ def inputs_read(density: Density, theta: Tensor, rows: Batch) -> dict[str, Tenso
 
 
 class _Readings(TorchFunctionMode):
-    """While active, keeps each dense, convolutional or recurrent layer's input and summed output."""
+    """While active, keeps the input and the summed output of each of the ``_LAYERS``."""
 
     def __init__(self) -> None:
         super().__init__()
