@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import MappingProxyType
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import transform_to
 
 from bayesnets.compiler.derivatives import plain_kernels
+from bayesnets.model.bags import PlainBags
 from bayesnets.model.discovery import Discovery
 from bayesnets.model.frozen import HALVES
 from bayesnets.model.indices import checked_indices
@@ -208,12 +209,16 @@ class BoundModel:
         """Return how many rows keep the largest activation within that many numbers."""
         return max(1, numbers // self.structure.width) if self.shortcuts.chunks else 2**62
 
-    def with_every_derivative(self) -> AbstractContextManager:
+    @contextmanager
+    def with_every_derivative(self) -> Iterator[None]:
         """Avoid the fused kernels that cannot be differentiated twice, if the model has any."""
         is_recurrent = self.modules.is_recurrent
-        return (
-            plain_kernels(is_recurrent) if is_recurrent or self.structure.attends else nullcontext()
-        )
+        with ExitStack() as stack:
+            if is_recurrent or self.structure.attends:
+                stack.enter_context(plain_kernels(is_recurrent))
+            if "embedding_bag" in self.structure.calls:
+                stack.enter_context(PlainBags())
+            yield
 
     def _targets(self, y: Any, inputs: Inputs) -> Tensor:
         return targets_for(self.function, y, count_rows(inputs), self.dtype, self.device)
