@@ -212,7 +212,7 @@ def fit(
         size = min(32, bound.rows_per_pass()) if bound.shortcuts.minibatches else len(data)
         few = next(data.sweep(size))
         check_logits(bound, few.x, few.y)
-        units.check(bound, few)
+        units.check(bound, data, size)
         runner = Runner(data, root, engine, progress, journal, refitting=start.is_warm)
         narrow = last.narrowed if last else None
         problem = Problem(centred, bound, data, runner, root, start, held_out, tune, narrow)

@@ -28,9 +28,11 @@ from bayesnets.process import seeded
 from bayesnets.runtime.data import Data, checked_weight
 from bayesnets.runtime.extent import Extent, extent_of
 from bayesnets.runtime.loaders import Loader
+from bayesnets.runtime.seeds import Seed
 
 _CPU = torch.device("cpu")
 _FLOOR = -1.01  # no usual activation goes below this
+_LEVEL = 0.2  # nor do its lowest values differ by this
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ class Rescaling:
         """Return the like as the model's checked tensors."""
         return model.batch(*self.rows(x, y))
 
-    def check(self, model: BoundModel, rows: Batch) -> None:
-        """Refuse a model that these units would not suit."""
+    def check(self, model: BoundModel, data: Data, size: int) -> None:
+        """Refuse a model that these units would not suit, as ``size`` of the rows show."""
 
     def undone(self, result: FitResult, data: Data) -> FitResult:
         """Return the result of that fit in the user's units."""
@@ -88,16 +90,20 @@ class _Standardising(Rescaling):
         return Call(*self.rows(*call.rows(self.model) or ()))
 
     @torch.no_grad()
-    def check(self, model: BoundModel, rows: Batch) -> None:
+    def check(self, model: BoundModel, data: Data, size: int) -> None:
         if type(cast(BNN, self.model).likelihood) not in LOCATION_AND_SCALE:
             return
-        is_tried = False
         with seeded(0, model.device):
+            rows, locs = next(data.shuffled(size, Seed(0))), []
             for distribution in at_far_points(model, model.observed, rows.x, rows.y):
                 if not (distribution.loc >= _FLOOR).all():
                     return
-                is_tried = True
-        if is_tried:
+                locs.append(distribution.loc)
+        if not locs:
+            return
+        # A bounded correction to a baseline that the inputs give has another floor in each row.
+        lowest = torch.stack(locs).amin(0)
+        if (lowest.median(0).values - lowest.amin(0)).max() < _LEVEL:
             raise ValueError(
                 "rescale=True centres the targets on zero, but the network's output has a floor, "
                 "so it could not reach the lower ones. Remove its last activation, such as a ReLU, "

@@ -195,6 +195,26 @@ def test_an_output_with_a_floor_could_not_reach_centred_targets(last, likelihood
     assert np.isfinite(rescaled(bn.BNN(net[:-1], likelihood)).predict(X).mean).all()
 
 
+class Corrected(nn.Module):
+    """A baseline from the first column, and a bounded correction to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.correction = bn.nn.MLP(2, (4,), 1)
+
+    def forward(self, x):
+        return x[:, :1] + 0.5 * self.correction(x).tanh()
+
+
+@pytest.mark.parametrize("draw", ["normal", "exponential"])
+def test_a_bounded_correction_is_no_floor_even_on_sorted_rows(draw):
+    x = getattr(np.random.default_rng(0), draw)(size=(100, 2))
+    x = x[np.argsort(-x[:, 0])]
+    model, short = bn.BNN(seeded(Corrected), bn.nn.Gaussian()), bn.infer.MAP(steps=90)
+    posterior = fit(model, x, x[:, 0], method=short, rescale=True)
+    np.testing.assert_allclose(posterior.predict(x).mean, x[:, 0], atol=0.1)
+
+
 def test_refusals():
     model = small_bnn()
     with pytest.raises(ValueError, match=r"needs a bn\.BNN"):
