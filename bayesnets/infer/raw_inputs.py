@@ -45,17 +45,20 @@ def _columns(problem: Problem, rows: Batch) -> np.ndarray:
     return np.concatenate([np.empty((len(rows.y), 0)), *read], 1)
 
 
+def _faint(x: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.ptp(x, 0) * (x.std(0) < _FAINT * np.abs(x.mean(0)).clip(1)))
+
+
 def _check_faint(x: np.ndarray, problem: Problem, seen: TrainingRows) -> list[Finding]:
     """A faint column matters only if the fit's residuals still slope along it: a score test."""
-    faint = np.flatnonzero(np.ptp(x, 0) * (x.std(0) < _FAINT * np.abs(x.mean(0)).clip(1)))
-    if not len(faint) or np.count_nonzero(np.ptp(x, 0)) > _MOST_COLUMNS:
+    if not len(faint := _faint(x)) or np.count_nonzero(np.ptp(x, 0)) > _MOST_COLUMNS:
         return []
     is_free = isinstance(seen.data, Table) and seen.model.shortcuts.minibatches
     if is_free and not is_table(seen.rows.x):  # then few rows were taken
         rows = next(seen.data.shuffled(ROWS, problem.seed / "rows"))
         seen = TrainingRows(seen.model, seen.result, rows, seen.data, len(rows.y) / len(seen.data))
-        x = _columns(problem, rows)
-    if not (seen.suits_a_kernel and seen.is_even):
+        faint = _faint(x := _columns(problem, rows))
+    if not (len(faint) and seen.suits_a_kernel and seen.is_even):
         return []
     columns, residuals = (each - each.mean(0) for each in (x[:, faint], seen.y - seen.mean))
     scores = np.abs(columns.T @ residuals) / np.sqrt(columns.T**2 @ residuals**2).clip(1e-150)

@@ -150,7 +150,7 @@ class Stream:
 
     def gathered(self) -> "Data":
         """Return the data set, in its order, as a table; or this stream if its shapes differ."""
-        pairs = self._loader.pairs(**self._loader.shuffling(False))
+        pairs = self._loader.pairs(**self._loader.ordering())
         rows = _joined([self._convert(*pair) for pair in pairs])
         return Table(rows) if rows else self
 

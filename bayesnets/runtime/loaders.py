@@ -73,10 +73,17 @@ class Loader:
             if not endless:
                 return
 
-    def shuffling(self, shuffles: bool = True) -> dict[str, Any]:
-        """Return the changes with which ``pairs`` shuffles, or does not, if it has a say."""
-        epochs = {name: each for name, each in self._changes.items() if isinstance(each, _Epoch)}
-        return {name: replace(epoch, shuffles=shuffles) for name, epoch in epochs.items()}
+    def shuffling(self) -> dict[str, Any]:
+        """Return the changes with which ``pairs`` shuffles, if it has a say."""
+        return {name: replace(epoch, shuffles=True) for name, epoch in self._epochs.items()}
+
+    def ordering(self) -> dict[str, Any]:
+        """Return those with which it follows the data set's order."""
+        return {name: epoch.in_order() for name, epoch in self._epochs.items()}
+
+    @property
+    def _epochs(self) -> dict[str, "_Epoch"]:
+        return {name: each for name, each in self._changes.items() if isinstance(each, _Epoch)}
 
     def _is_one_row(self, pair: Pair) -> bool:
         """With ``batch_size=None``, the data set gives either rows or whole batches."""
@@ -128,6 +135,11 @@ class _Epoch:
     shuffles: bool
     size: int | None = None
     avoids_short: bool = False  # the rows of a short last batch are then shared among the others
+
+    def in_order(self) -> "_Epoch":
+        """A random sampler's keys were noted as it happened to draw them."""
+        is_jumbled = self.shuffles and all(isinstance(key, int) for key in self.keys)
+        return replace(self, keys=sorted(self.keys) if is_jumbled else self.keys, shuffles=False)
 
     def __len__(self) -> int:
         n, size = len(self.keys), self.size or 1

@@ -101,3 +101,48 @@ def test_so_are_those_that_a_convolution_reads():
     model = bn.BNN(nn.Sequential(*layers), bn.nn.Categorical())
     with pytest.warns(bn.errors.ConvergenceWarning, match="Column 3 of"):
         bn.fit(model, x[:, None], y, method=bn.infer.MAP(steps=300), seed=0, progress=False)
+
+
+class StepsFirst(nn.Module):
+    """An LSTM in torch's default layout, beside an embedding."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.group, self.head = nn.LSTM(1, 4), nn.Embedding(3, 2), nn.Linear(6, 1)
+
+    def forward(self, x):
+        states, _ = self.cell(x["window"].transpose(0, 1))
+        return self.head(torch.cat([states[-1], self.group(x["group"])], 1))
+
+
+@pytest.mark.parametrize(("unit", "said"), [(1e4, "values of about"), (0.01, "along column 31")])
+def test_a_recurrent_layer_may_have_its_steps_first(unit, said):
+    rng = np.random.default_rng(0)
+    window = rng.normal(size=(100, 32, 1))  # as many steps as the rows that are probed
+    x = {"window": unit * window, "group": rng.integers(3, size=100)}
+    model, y = bn.BNN(seeded(StepsFirst), bn.nn.Gaussian()), window[:, -1, 0]
+    with pytest.raises(bn.errors.ConvergenceWarning, match=said):
+        fit(model, x, y, method=bn.infer.MAP(steps=300))
+
+
+class OfItems(nn.Module):
+    """Its first layer reads 32 items' features, or sparse rows."""
+
+    def __init__(self, is_sparse):
+        super().__init__()
+        self.is_sparse, self.net = is_sparse, bn.nn.MLP(4, (8,), 1)
+        self.register_buffer("features", 0.15 * torch.randn(32, 4))
+
+    def forward(self, item):
+        if self.is_sparse:
+            return self.net(self.features[item].to_sparse())
+        return self.net(self.features)[item]
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_layers_that_read_no_dense_rows_are_passed_over(is_sparse):
+    rng = np.random.default_rng(0)
+    item, y = rng.integers(32, size=100), 1 + rng.normal(size=100)
+    model = bn.BNN(seeded(OfItems, is_sparse), bn.nn.Gaussian())
+    posterior = fit(model, item, y, method=bn.infer.MAP(steps=300), engine="eager")
+    assert posterior.predict(item).mean.mean() == pytest.approx(y.mean(), abs=0.1)

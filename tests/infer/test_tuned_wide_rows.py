@@ -88,3 +88,14 @@ def test_swag_that_trains_on_past_its_validation_rows_is_reported():
             model, x[:200], y[:200], method="swag", validation=held_out, seed=0, progress=False
         )
     assert coverage(posterior.predict(x[400:]), y[400:]) < 0.75
+
+
+def test_validation_rows_with_no_label_are_no_misses():
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(6, size=(200, 1))
+    labels = np.where(rng.random(200) < 0.4, -100, tokens[:, 0])
+    net = seeded(lambda: nn.Sequential(nn.Embedding(6, 8), nn.Flatten(), nn.Linear(8, 6)))
+    model = bn.BNN(net, bn.nn.Categorical(ignore_index=-100))
+    options = {"method": bn.infer.MAP(steps=500), "validation": (tokens, labels), "patience": 100}
+    table = fit(model, tokens, tokens[:, 0], **options).check().table
+    assert abs(table.value["overconfidence on validation rows"]) < 0.1

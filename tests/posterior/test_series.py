@@ -10,7 +10,7 @@ from scipy import signal
 from sklearn.datasets import make_moons
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import bayesnets as bn
 from bayesnets.posterior.checks.series import wanders
@@ -87,9 +87,12 @@ def test_the_next_step_has_a_noise_of_its_own_and_passes():
     assert coverage(posterior.predict(x[ROWS:]).interval(0.9), y[ROWS:]) > 0.85
 
 
-def test_a_shuffling_loader_does_not_hide_the_order():
+@pytest.mark.parametrize(
+    "order", [{"shuffle": True}, {"sampler": SubsetRandomSampler(range(ROWS))}]
+)
+def test_a_shuffling_loader_does_not_hide_the_order(order):
     x, y = (torch.tensor(values[:ROWS]).float() for values in windows(horizon=8))
-    loader = DataLoader(TensorDataset(x, y), batch_size=100, shuffle=True)
+    loader = DataLoader(TensorDataset(x, y), batch_size=100, **order)
     with pytest.warns(bn.errors.ConvergenceWarning, match=SAID):
         bn.fit(regression(), loader, method="swag", seed=0, progress=False)
 

@@ -68,9 +68,11 @@ class _Readings(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if func in _LAYERS and args:
-            output = result[0] if isinstance(result, tuple) else result
-            self.pairs.append((args[0].clone(), output.sum()))
+        if func in _LAYERS and args and args[0].layout is torch.strided:
+            x, is_recurrent = args[0].clone(), isinstance(result, tuple)
+            if is_recurrent and x.ndim == 3 and not args[-1]:  # which is batch_first
+                x = x.transpose(0, 1)
+            self.pairs.append((x, (result[0] if is_recurrent else result).sum()))
         return result
 
 

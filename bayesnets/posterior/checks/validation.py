@@ -22,9 +22,12 @@ def check_validation(seen: TrainingRows) -> list[Finding]:
     """Compare what the fit claims for these rows with what it achieves."""
     if seen.rows.y.shape[1:].numel() > 1 or not seen.is_plain:
         return []
-    chance = 1 / math.sqrt(len(seen.y))
+    is_known = seen.y.any(1) if seen.family.class_axes else np.isfinite(seen.y[:, 0])
+    if not is_known.any():
+        return []
+    chance = 1 / math.sqrt(is_known.sum())
     if isinstance(seen.family, ClassFamily):
-        probs, y = seen.mean, seen.y
+        probs, y = seen.mean[is_known], seen.y[is_known]
         if seen.family.class_axes:
             claimed, hits = probs.max(1), y[np.arange(len(y)), probs.argmax(1)]
         else:
@@ -37,7 +40,7 @@ def check_validation(seen: TrainingRows) -> list[Finding]:
         return [Finding.at_most("overconfidence on validation rows", excess, limit, trouble)]
     if not isinstance(seen.family, LocationScale):
         return []
-    levels = seen.family.cdf(seen.at, seen.y)
+    levels = seen.family.cdf(seen.at, seen.y)[is_known]
     coverage = np.mean(np.abs(levels - 0.5) < 0.45)
     trouble = f"90% intervals cover only {coverage:.0%} of the validation rows. {_CURE}"
     return [
