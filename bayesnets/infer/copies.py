@@ -5,13 +5,13 @@ the inputs, vouch for rows elsewhere. But where every column has few values, equ
 observations, and new rows will equal them too.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnets.model.inputs import Batch, parts
+from bayesnets.model.inputs import Batch, parts, row_size
 from bayesnets.runtime.seeds import Seed
 
 _CHANCE = 0.02  # real columns depend on each other, so chance gives far more than is worked out
@@ -19,21 +19,22 @@ MANY_VALUES = 20  # in a column that is measured, and not a set of levels
 # A mean count of each distinct row at which exact posteriors were seen to lose their noise.
 REPEATED = 1.05
 _HEAVY = 1.5  # the heft at which they were seen to learn their heavy rows by heart
+_MOST_JOINED = 2**23  # numbers; sorting rows takes several copies of them
 
 
 def originals_of(rows: Batch) -> Tensor:
     """Return a number for each row, from 0, that only its copies share."""
-    return _numbered(joined(*parts(rows.x), rows.y))
+    return _numbered(*parts(rows.x), rows.y)
 
 
 def places_of(rows: Batch) -> Tensor:
     """Return a number for each row, from 0, that its copies and its replicates share."""
-    inputs, originals = joined(*parts(rows.x)), originals_of(rows)
-    places = _numbered(inputs)
+    inputs, originals = parts(rows.x), originals_of(rows)
+    places = _numbered(*inputs)
     if places.max() >= originals.max():
         return originals
-    is_measured = any(len(column.unique()) >= MANY_VALUES for column in inputs.T)
-    are_levels = places.max() < 2 * inputs.shape[1]  # as when each has an indicator of its own
+    is_measured = any(len(column.unique()) >= MANY_VALUES for column in _columns(*inputs))
+    are_levels = places.max() < 2 * row_size(rows.x)  # as when each has its own indicator
     return places if is_measured and not are_levels else originals
 
 
@@ -106,11 +107,27 @@ def joined(*tensors: Tensor) -> Tensor:
     return torch.cat([t.reshape(len(t), -1).cpu().double() for t in tensors], 1).nan_to_num()
 
 
-def _numbered(table: Tensor) -> Tensor:
-    _, which, counts = table.unique(dim=0, return_inverse=True, return_counts=True)
-    if 1 < len(counts) < len(table) and are_equal_by_chance(table.T, counts[which]):
-        return torch.arange(len(table), device="cpu")
+def fingerprints(*tensors: Tensor) -> Tensor:
+    """Return an integer for each row, which only an equal row will share."""
+    width, found = sum(t[0].numel() for t in tensors), []
+    factors = 2 * torch.randint(2**62, (width,), generator=Seed(0).generator(), device="cpu") + 1
+    for some in zip(*(t.split(max(1, _MOST_JOINED // 8 // width)) for t in tensors), strict=True):
+        bits = (joined(*some) + 0.0).view(torch.int64)  # adding zero drops a zero's sign
+        found.append(((bits ^ (bits >> 32)) * factors).sum(1))
+    return torch.cat(found)
+
+
+def _numbered(*tensors: Tensor) -> Tensor:
+    is_large = sum(t.numel() for t in tensors) > _MOST_JOINED
+    keys = fingerprints(*tensors) if is_large else joined(*tensors)
+    _, which, counts = keys.unique(dim=0, return_inverse=True, return_counts=True)
+    if 1 < len(counts) < len(keys) and are_equal_by_chance(_columns(*tensors), counts[which]):
+        return torch.arange(len(keys), device="cpu")
     return which
+
+
+def _columns(*tensors: Tensor) -> Iterator[Tensor]:
+    return (joined(column)[:, 0] for t in tensors for column in t.reshape(len(t), -1).T)
 
 
 def _distinct_weights(rows: Batch) -> np.ndarray:

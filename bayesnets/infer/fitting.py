@@ -32,6 +32,7 @@ from bayesnets.infer.stopping import Validation, held_out_pair
 from bayesnets.infer.tuning.loader import with_rows_gathered
 from bayesnets.infer.tuning.norms import HELD_STATISTICS
 from bayesnets.infer.tuning.prior import with_settled_prior
+from bayesnets.infer.tuning.trial import after_trial
 from bayesnets.infer.tuning.weights import with_unit_weights
 from bayesnets.infer.verdict import examined, warn_of_problems
 from bayesnets.model.bound import BoundModel
@@ -96,9 +97,9 @@ def fit(
         Whether to standardise a ``BNN``'s inputs and targets for the fit. The posterior takes and
         gives your own units, as does a stated noise scale. A warm start keeps its posterior's.
     tune
-        Whether a ``BNN``'s default prior and a learned noise may be settled from a small table, by
-        cross-validation. A sampler does that only for a classifier's prior; otherwise the one that
-        ``"auto"`` picks learns the prior's scales with the weights.
+        Whether a ``BNN``'s default prior and a learned noise may be settled by cross-validation:
+        on a small table, or on a larger one if a trial overfits. A sampler does that only for a
+        small classifier's prior; otherwise the one that ``"auto"`` picks learns the prior's scales.
     init
         None trains from the module's weights; further members and chains start afresh.
         ``"trained"`` says that the module is trained already: Laplace and dropout keep its weights,
@@ -218,7 +219,8 @@ def fit(
         problem = Problem(centred, bound, data, runner, root, start, held_out, tune, narrow)
         with journal.guarding(partial(identity_of, problem, method, engine), bound.device):
             problem, method = with_rows_gathered(problem, method)
-            problem = with_settled_prior(with_unit_weights(problem, method), method, bind)
+            problem = with_unit_weights(after_trial(problem, method), method)
+            problem = with_settled_prior(problem, method, bind)
             bound, result = problem.model, _solve(problem, method)
             # The shortcuts were tried at points that were chosen blindly. These are what matter.
             if not bound.holds_at(draws := _some_draws(bound, result), *rows):

@@ -40,6 +40,8 @@ class Problem:
         Unconstrained values of point estimates that were found beforehand.
     settled
         What a method did settle, for ``Posterior.info``.
+    overfits
+        Whether a trial has shown that a larger table needs tuning.
     findings
         What has been measured of the fit's soundness, by the name of the check.
     """
@@ -56,6 +58,7 @@ class Problem:
     held: Mapping[str, Tensor] = field(default_factory=dict)
     settled: dict[str, Any] = field(default_factory=dict)
     findings: dict[str, Finding] = field(default_factory=dict)
+    overfits: bool = False
 
     @cached_property
     def density(self) -> Density:

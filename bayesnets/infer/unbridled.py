@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 from bayesnets.infer.problem import Problem
 from bayesnets.model.symmetry import is_deep
 from bayesnets.posterior.checks.report import Finding
-from bayesnets.posterior.checks.training_rows import MOST_MEMORISED, TrainingRows
+from bayesnets.posterior.checks.training_rows import TrainingRows
 from bayesnets.posterior.draws import FitResult
 
 _MOST_WEIGHTS = 0.5  # for each observed number; least squares would find half the noise's variance
@@ -60,7 +60,7 @@ def check_unmeasured_noise(problem: Problem, seen: TrainingRows) -> list[Finding
 
 def _is_bridled(problem: Problem, result: FitResult) -> bool:
     is_held_out = problem.settled or problem.validation or "validation_loss" in result.history
-    return bool(is_held_out or problem.start.is_trained or len(problem.data) > MOST_MEMORISED)
+    return bool(is_held_out or problem.start.is_trained)
 
 
 def _is_discrete(distribution: Distribution) -> bool:

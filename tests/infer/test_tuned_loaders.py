@@ -70,3 +70,17 @@ def test_a_loader_that_augments_is_read_in_every_epoch(noise):
     posterior = fit(model(5, bn.nn.Gaussian()), loader, method=bn.infer.Laplace(steps=600))
     assert "data_weight" not in posterior.info
     assert len(served) > 600
+
+
+def test_rows_that_depend_on_their_batch_are_not_frozen_in_sorted_batches():
+    x, y, signal = regression()
+    order = np.argsort(x[:512, 0])
+
+    def centred(rows):
+        inputs, targets = default_collate(rows)
+        return inputs - inputs.mean(0), targets
+
+    loader = DataLoader(rows_of(x[order], y[order]), 128, shuffle=True, collate_fn=centred)
+    short = bn.infer.Laplace(steps=600)
+    posterior = fit(model(5, bn.nn.Gaussian()), loader, method=short)
+    assert np.std(posterior.predict(x[512:]).mean - signal[512:]) < 0.25

@@ -1,7 +1,8 @@
-"""On a small table, settle what the user left open: the default prior's strength, and the noise.
+"""Settle what the user left open: the default prior's strength, and the noise.
 
-``scope.py`` says which fits are tuned. A ``loader.py`` may first become a table, whose
-``weights.py`` are brought to about 1.
+``scope.py`` says which fits are tuned; for a larger table, a ``trial.py`` decides, and a
+``sample.py`` of it shapes the prior. A ``loader.py`` may first become a table, whose ``weights.py``
+are brought to about 1.
 
 ``scores.py`` says how rows count, with ``shaped.py`` for a noise of any shape, ``counts.py`` for a
 dispersion, and ``balance.py`` for several targets. ``rehearsal.py`` cross-validates a method's own

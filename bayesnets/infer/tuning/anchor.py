@@ -17,6 +17,7 @@ from bayesnets.compiler.derivatives import value_and_grad
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import initial
 from bayesnets.infer.tuning.norms import draw, offsets_of
+from bayesnets.infer.tuning.sample import sample_of
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch, parts
 from bayesnets.nn.bnn import BNN, default_of
@@ -32,7 +33,7 @@ def anchor_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
     There are none if it cannot ignore its inputs, or if some weights are not ours to choose: those
     that are frozen may hold features, which random neighbours would spoil.
     """
-    density, rows = problem.density, problem.data.everything()
+    density, rows = problem.density, sample_of(problem)
     is_ours = model.priors.keys() <= model.unstated & density.sites.keys()
     if not (is_ours and problem.model.structure.is_repeatable):
         return {}
@@ -49,7 +50,7 @@ def anchor_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
         if _ignores_inputs(density, values | {name: drawn[name]}, problem.some_rows):
             values[name] = drawn[name]
     zeroed = {name for name in matrices if not values[name].any()}
-    if zeroed <= embeddings_of(model.net) and len(rows.y) >= _ENOUGH_FOR_PAIRS:
+    if zeroed <= embeddings_of(model.net) and len(problem.data) >= _ENOUGH_FOR_PAIRS:
         return {}
     held = (density.sites.keys() - drawn.keys()).union(matrices)
     biases = density.holding(held, density.flatten(values))
@@ -66,7 +67,7 @@ def level_of(model: BNN, problem: Problem) -> dict[str, Tensor]:
     values |= (offsets := offsets_of(model, problem))
     held = [name for name, value in values.items() if name not in ours or value.ndim > 1]
     biases = density.holding(held, density.flatten(values))
-    found = biases.split(_fitted(biases, biases.flatten(values), problem.data.everything()))
+    found = biases.split(_fitted(biases, biases.flatten(values), sample_of(problem)))
     return offsets | {name: value for name, value in found.items() if not value.equal(values[name])}
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from bayesnets.infer.copies import firsts_of, places_of
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.layers import inputs_read
+from bayesnets.infer.tuning.sample import sample_of
 from bayesnets.posterior.checks.training_rows import ROWS
 from bayesnets.posterior.checks.yardstick import Process
 
@@ -21,7 +22,7 @@ _FLOOR = 0.1  # of an idle column's factor; the folds can still pay for a slope 
 
 def column_spreads(problem: Problem) -> dict[str, Tensor]:
     """Return factors on the prior scale of each column, by matrix, if they clearly differ."""
-    rows = problem.data.everything()
+    rows = sample_of(problem)
     y = rows.y.reshape(len(rows.y), -1).cpu().double()
     # One row at each place, or a row that is left out would be predicted by its twin.
     is_first = torch.isin(torch.arange(len(y)), firsts_of(places_of(rows)))

@@ -62,7 +62,7 @@ class Tuning:
         lag: float = 0.0,
         covered: float = 0.3,
     ) -> "Tuning":
-        """Rehearse, if this is a small table and the user left the prior open.
+        """Rehearse, if the table needs that and the user left the prior open.
 
         Parameters
         ----------

@@ -18,11 +18,11 @@ from bayesnets.infer.tuning.final import Tuning
 from bayesnets.infer.tuning.norms import offsets_of, statistics_to_hold
 from bayesnets.infer.tuning.plane import INPUT_SPREAD, flattening_spreads
 from bayesnets.infer.tuning.scope import (
+    has_classes,
     has_correlated_targets,
     has_counts,
     is_regression,
     is_tunable,
-    is_tunable_classifier,
 )
 from bayesnets.infer.tuning.slopes import slopes_of
 from bayesnets.model.bound import BoundModel
@@ -58,8 +58,7 @@ def with_settled_prior(problem: Problem, method: Method, bind: Bind) -> Problem:
         return problem if method.samples else _reshaped(model, problem, method, bind)
     if has_counts(model):
         return problem if method.samples else _levelled(model, problem, bind)
-    has_classes = is_tunable_classifier(model, problem.density, problem.data, problem.start)
-    if has_classes and len(problem.data) >= _FEWEST_ROWS:
+    if has_classes(model) and len(problem.data) >= _FEWEST_ROWS:
         return _anchored(model, problem, method, bind)
     return problem
 

@@ -1,17 +1,18 @@
-"""Which fits are tuned: those of a fresh or warm network, with the default prior, on few rows."""
+"""Which fits are tuned: those of a fresh or warm network, with the default prior.
+
+On a small table they always are, and on a larger one if a trial overfits.
+"""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
-
-import torch
 
 from bayesnets.infer.optimiser import LONG_RUN
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
-from bayesnets.infer.tallies import spelled_out
+from bayesnets.infer.tallies import Reading, reading_of_rows, spelled_out
 from bayesnets.infer.tuning.balance import balanced
 from bayesnets.infer.tuning.counts import MeanAndDispersion, Rates
+from bayesnets.infer.tuning.sample import all_targets, rows_at_once
 from bayesnets.infer.tuning.scores import (
     Anchored,
     MeanAndNoise,
@@ -27,14 +28,14 @@ from bayesnets.nn.bnn import BNN
 from bayesnets.nn.mixtures import GammaMixture, GaussianMixture
 from bayesnets.nn.multivariate import MultivariateGaussian
 from bayesnets.nn.units import InUnits
-from bayesnets.posterior.checks.training_rows import MOST_MEMORISED
 from bayesnets.runtime.data import Data, Table
 
 _FEWEST_ROWS, _MOST_WEIGHTS = 12, 10_000_000
-# Tuning runs all the rows at once, and keeps sums for every target.
-_MOST_ACTIVATIONS, _MOST_TARGETS = 2**25, 2**18
+_MOST_TARGETS = 2**18  # tuning keeps sums for each
 _FEWEST_EPOCHS = 15  # with fewer, the folds' first look would come before they saw every row
-_ROWS_PER_WEIGHT = 3  # with more, a network cannot overfit, and the default prior hardly matters
+# With more rows than the first, a network seldom overfits, and past the second it cannot.
+_SMALL_ROWS_PER_WEIGHT, _MOST_ROWS_PER_WEIGHT = 3, 20
+_FEWEST_FOR_A_TRIAL = 500  # rows, and weights
 _CONTINUOUS: set[type] = {
     likelihoods.Gaussian,
     likelihoods.HeteroscedasticGaussian,
@@ -54,22 +55,31 @@ Kind = TypeVar("Kind", bound=likelihoods.Likelihood)
 
 def is_tunable(problem: Problem, steps: int | None, batch_size: int | None) -> bool:
     """Tell whether a run with these options is tuned, if its method allows."""
+    situation = problem.function, problem.density, problem.data, problem.start
+    return _has_time(problem, steps, batch_size) and (problem.overfits or is_open(*situation))
+
+
+def needs_a_trial(problem: Problem, steps: int | None, batch_size: int | None) -> bool:
+    """Tell whether such a run would be tuned only if it overfits."""
+    if problem.validation or not isinstance(problem.data, Table):
+        return False
+    if not (_has_time(problem, steps, batch_size) and may_be_tuned(problem)):
+        return False
+    is_a_sample = reading_of_rows(problem.data.rows) is not Reading.TALLIES
+    return is_a_sample and not is_tunable(problem, steps, batch_size)
+
+
+def _has_time(problem: Problem, steps: int | None, batch_size: int | None) -> bool:
     is_long = steps is None or steps >= LONG_RUN  # or there is no time to follow a path
     if steps and (rows := problem.batch_size(batch_size)):
         is_long = is_long and steps * rows >= _FEWEST_EPOCHS * len(problem.data)
     is_stopped_early = steps is not None and problem.validation  # as the user laid it out
-    if is_stopped_early or not (is_long and problem.may_tune):
-        return False
-    return is_open(problem.function, problem.density, problem.data, problem.start)
+    return is_long and problem.may_tune and not is_stopped_early
 
 
-@torch.no_grad()
 def first_score(problem: Problem) -> Score:
     """Return the score to rehearse with."""
-    likelihood, rows = _likelihood(problem.function), problem.data.everything()
-    observation = problem.density.replay(problem.starts(1)[0], rows).observation
-    counts = observation.weighted(rows.weight.new_ones(observation.distribution.batch_shape))
-    counts = counts * rows.weight.view(-1, *[1] * (counts.ndim - 1))
+    likelihood, (observation, counts) = _likelihood(problem.function), all_targets(problem)
     if problem.start.anchor and type(likelihood) in _CLASSES:
         return Anchored(counts)
     if isinstance(likelihood, likelihoods.NegativeBinomial) and not likelihood.concentration:
@@ -127,17 +137,21 @@ def _likelihood(function: Callable) -> object:
 
 
 def is_open(function: Callable, density: Density, data: Data, start: Start) -> bool:
-    """Tell whether a method left at its defaults would tune the model."""
-    if not isinstance(data, Table):
+    """Tell whether a method left at its defaults would tune the model, with no trial."""
+    if not (isinstance(data, Table) and _is_ours(function, density, start)):
         return False
-    allows = partial(may_be_tuned, function, density, data.rows, start=start)
-    return allows(len(data)) and allows(len(spelled_out(data.rows).y))
+    sizes = len(data), len(spelled_out(data.rows).y)
+    return all(_is_small(density, data.rows, rows) for rows in sizes)
 
 
-def may_be_tuned(
-    function: Callable, density: Density, some: Batch, rows: int, start: Start
-) -> bool:
-    """Tell that for a table of so many rows, given ``some`` of them."""
+def may_be_tuned(problem: Problem) -> bool:
+    """Tell whether it might, with or without one, if the rows were in a table."""
+    size = problem.density, problem.some_rows, len(problem.data)
+    is_ours = _is_ours(problem.function, problem.density, problem.start)
+    return is_ours and (_is_small(*size) or _may_overfit(*size))
+
+
+def _is_ours(function: Callable, density: Density, start: Start) -> bool:
     if type(likelihood := _likelihood(function)) not in (*_CONTINUOUS, *_DISCRETE, *_SHAPED):
         return False
     if getattr(likelihood, "zeros", False):  # labels and amounts would each want their own weight
@@ -147,16 +161,24 @@ def may_be_tuned(
     model = density.model
     is_unstated = {name in function.unstated for name, prior in function.priors.items() if prior}
     matrices = density.names(lambda site: site.is_weight and len(site.shape) > 1)
+    fixed = *density.held.values(), *model.constants.values()
+    is_affordable = density.size + sum(tensor.numel() for tensor in fixed) <= _MOST_WEIGHTS
     is_network = len(matrices) > 1 and model.shortcuts.minibatches
-    return is_unstated == {True} and is_network and _is_small(density, some, rows)
+    return is_unstated == {True} and is_network and is_affordable
 
 
 def _is_small(density: Density, some: Batch, rows: int) -> bool:
-    fixed = *density.held.values(), *density.model.constants.values()
-    trained = sum(site.start.numel() for site in density.sites.values() if site.is_weight)
+    most = min(rows_at_once(density, some), _SMALL_ROWS_PER_WEIGHT * _weights(density))
+    return _FEWEST_ROWS <= rows <= most and rows * row_size(some.y) <= _MOST_TARGETS
+
+
+def _may_overfit(density: Density, some: Batch, rows: int) -> bool:
     return (
-        _FEWEST_ROWS <= rows <= min(MOST_MEMORISED, _ROWS_PER_WEIGHT * trained)
-        and density.size + sum(tensor.numel() for tensor in fixed) <= _MOST_WEIGHTS
-        and density.model.activations(rows) <= _MOST_ACTIVATIONS
+        min(rows, _weights(density), rows_at_once(density, some)) >= _FEWEST_FOR_A_TRIAL
+        and rows <= _MOST_ROWS_PER_WEIGHT * _weights(density)
         and rows * row_size(some.y) <= _MOST_TARGETS
     )
+
+
+def _weights(density: Density) -> int:
+    return sum(site.start.numel() for site in density.sites.values() if site.is_weight)

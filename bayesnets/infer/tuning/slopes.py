@@ -13,6 +13,7 @@ from bayesnets.infer.tuning.anchor import log_odds
 from bayesnets.infer.tuning.layers import LinearCalls
 from bayesnets.infer.tuning.norms import draw
 from bayesnets.infer.tuning.relevance import relevances
+from bayesnets.infer.tuning.sample import sample_of
 from bayesnets.model.observation import Observation
 from bayesnets.nn.bnn import BNN
 from bayesnets.runtime.seeds import Seed
@@ -32,7 +33,7 @@ def slopes_of(model: BNN, problem: Problem, anchor: Mapping[str, Tensor]) -> dic
     activations, the luck of its anchor, and the size of its inputs. The relevant columns take more
     of that spread, and none does for being in large units.
     """
-    density, rows = problem.density, problem.data.everything()
+    density, rows = problem.density, sample_of(problem)
     readers = [name for name, value in anchor.items() if value.ndim > 1 and not value.any()]
     values = density.split(initial(density, problem.seed / "anchor")) | dict(anchor)
     marks = {name: _MARK * draw(model, name, density, problem.seed / "marks") for name in readers}

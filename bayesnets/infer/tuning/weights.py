@@ -20,7 +20,7 @@ def with_unit_weights(problem: Problem, method: Method) -> Problem:
     in the thousands, would put every weight that it tries too high.
     """
     situation = problem.function, problem.density, problem.data, problem.start
-    if not (problem.may_tune and is_open(*situation)):
+    if not (problem.overfits or (problem.may_tune and is_open(*situation))):
         return problem
     rows = problem.data.everything()
     if (reading := reading_of_rows(rows)) is Reading.TALLIES:

@@ -19,7 +19,7 @@ from bayesnets.predictive.families import Categorical, ClassFamily, Family, Loca
 from bayesnets.runtime.data import Data, Table
 
 ROWS = 300  # of a table, that the simple model reads
-MOST_MEMORISED = 12_000  # rows; a default run reads more too seldom to learn them by heart
+MOST_MEMORISED = 12_000  # rows; a default run seldom learns more by heart, in few columns
 _DRAWS, _ENOUGH_ROWS, _MOST_COLUMNS = 16, 30, 200
 # Neighbours' correlations at which new numbers were seen to err 1.5 times as much as is claimed,
 # and new labels to be miscalibrated by 0.05.

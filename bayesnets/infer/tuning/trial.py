@@ -1,0 +1,65 @@
+"""Whether a larger table needs tuning, which only a trial can tell.
+
+A network may learn 100,000 noisy rows by heart if they have many columns, and do no such thing with
+a tenth as many clean ones. Tuning would cost the latter time and sharpness, for nothing.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from bayesnets.infer.copies import places_of
+from bayesnets.infer.method import Method, tunes
+from bayesnets.infer.optimiser import Objective, Pace, Training, default_lr, minimise
+from bayesnets.infer.problem import Problem
+from bayesnets.infer.start import Start
+from bayesnets.infer.stopping import Validation
+from bayesnets.infer.tuning.scope import needs_a_trial
+from bayesnets.runtime.data import Table
+
+_MOST_RISE = 0.1  # nats a row
+_MOST_HELD_OUT = 2000
+_FEWEST_LOOKS, _MOST_LOOKS = 10, 50
+
+
+def after_trial(problem: Problem, method: Method) -> Problem:
+    """Return the problem, marked for tuning if a mode overfits half of its rows."""
+    if not tunes(method):
+        return problem
+    training = Training.of(method, label="trial")
+    if not needs_a_trial(problem, training.steps, training.batch_size):
+        return problem
+    taught, held_out = _halves(problem)
+    if not (taught.total_weight and held_out.total_weight):
+        return problem
+    problem.settled["trial_overfitting"] = rise = _rise(problem, training, taught, held_out)
+    return replace(problem, overfits=rise > _MOST_RISE)
+
+
+def _rise(problem: Problem, training: Training, taught: Table, held_out: Table) -> float:
+    """Return how far the held-out loss ends above its least, after as many epochs as the fit's."""
+    # Fresh weights, since those of a warm start have seen the held-out rows.
+    trial = replace(problem, data=taught, start=Start(), findings={})
+    density, starts = trial.density, trial.starts(1)
+    pace = Pace.of(problem, density, starts[0], training)
+    # Were the first look late, the rows might be known by heart already, and the loss level.
+    epochs = pace.steps * problem.runner.batch_rows(density, pace.batch_size) // len(problem.data)
+    looks = min(max(epochs // 2, _FEWEST_LOOKS), _MOST_LOOKS)
+    trial.validation = Validation(held_out, patience=pace.steps, checks=looks)
+    lr = training.lr and min(training.lr, default_lr(problem))  # a larger one may not suit Adam
+    training = replace(training, steps=pace.steps // 2, lr=lr)
+
+    problem.runner.data = taught
+    losses = minimise(trial, Objective.mode(density), starts, training).history["validation_loss"]
+    problem.runner.data = problem.data
+    losses = losses[~losses.isnan()]
+    return float(losses[-1] - losses.min())
+
+
+def _halves(problem: Problem) -> tuple[Table, Table]:
+    """Copies and replicates stay together, or they would predict each other."""
+    rows = problem.data.everything()
+    places = places_of(rows)
+    order = torch.randperm(int(places.max()) + 1, generator=(problem.seed / "trial").generator())
+    first, second = order[places].argsort(stable=True).tensor_split(2)
+    return Table(rows.take(first)), Table(rows.take(second[-_MOST_HELD_OUT:]))
