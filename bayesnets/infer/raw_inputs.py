@@ -13,8 +13,7 @@ from bayesnets.infer.tuning.layers import columns_read
 from bayesnets.model.inputs import Batch
 from bayesnets.model.symmetry import is_deep
 from bayesnets.posterior.checks.report import Finding
-from bayesnets.posterior.checks.training_rows import ROWS, TrainingRows, is_table
-from bayesnets.runtime.data import Table
+from bayesnets.posterior.checks.training_rows import TrainingRows
 
 _LARGE, _FAINT = 100.0, 0.2  # a root mean square; a spread, over 1 or over a larger mean
 _MOST_COLUMNS = 200  # among more, as among pixels, a faint one is no sign of other units
@@ -53,11 +52,9 @@ def _check_faint(x: np.ndarray, problem: Problem, seen: TrainingRows) -> list[Fi
     """A faint column matters only if the fit's residuals still slope along it: a score test."""
     if not len(faint := _faint(x)) or np.count_nonzero(np.ptp(x, 0)) > _MOST_COLUMNS:
         return []
-    is_free = isinstance(seen.data, Table) and seen.model.shortcuts.minibatches
-    if is_free and not is_table(seen.rows.x):  # then few rows were taken
-        rows = next(seen.data.shuffled(ROWS, problem.seed / "rows"))
-        seen = TrainingRows(seen.model, seen.result, rows, seen.data, len(rows.y) / len(seen.data))
-        faint = _faint(x := _columns(problem, rows))
+    if (more := seen.enlarged(problem.seed / "rows")) is not seen:
+        seen, x = more, _columns(problem, more.rows)
+        faint = _faint(x)
     if not (len(faint) and seen.suits_a_kernel and seen.is_even):
         return []
     columns, residuals = (each - each.mean(0) for each in (x[:, faint], seen.y - seen.mean))

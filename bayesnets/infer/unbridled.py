@@ -15,7 +15,7 @@ from bayesnets.posterior.draws import FitResult
 
 _MOST_WEIGHTS = 0.5  # for each observed number; least squares would find half the noise's variance
 _LEAST_NOISE = 0.25  # of the targets' variance; a network that leaves as much has memorised little
-_SEEK_MODES = ("map", "laplace", "ensemble", "swag", "dropout")
+SEEK_MODES = ("map", "laplace", "ensemble", "swag", "dropout")
 
 
 def check_unbridled(problem: Problem, result: FitResult) -> list[Finding]:
@@ -41,7 +41,7 @@ def check_unbridled(problem: Problem, result: FitResult) -> list[Finding]:
 
 def check_unmeasured_noise(problem: Problem, seen: TrainingRows) -> list[Finding]:
     """See whether a small noise rests only on rows that a mode can pass through, prior or not."""
-    is_mode = seen.result.method in _SEEK_MODES and is_deep(seen.model)
+    is_mode = seen.result.method in SEEK_MODES and is_deep(seen.model)
     if not is_mode or _is_bridled(problem, seen.result):
         return []
     if seen.has_rival or not seen.learns_noise or seen.weights_per_row < seen.y.shape[1]:

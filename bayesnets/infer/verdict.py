@@ -22,6 +22,7 @@ from bayesnets.infer.raw_inputs import check_raw_inputs
 from bayesnets.infer.tallies import spelled_out
 from bayesnets.infer.unbridled import check_unbridled, check_unmeasured_noise
 from bayesnets.infer.whitening import OTHER_MODES
+from bayesnets.infer.wide_rows import check_wide_rows
 from bayesnets.model.inputs import Batch
 from bayesnets.model.symmetry import frozen_weights, is_network
 from bayesnets.nn.bnn import BNN
@@ -74,7 +75,8 @@ def examined(problem: Problem, method: Method, result: FitResult, whole: Problem
     findings += check_rare_events(whole, result)
     if problem.model.has_rows:
         # A frozen base may have been trained on these very rows, which only their columns show.
-        findings += _on_training_rows(whole if is_table(whole.some_rows.x) else problem, result)
+        on_rows = whole if is_table(whole.some_rows.x) else problem
+        findings += _on_training_rows(on_rows, method, result)
     is_judged = any(f.problem or f.check == collapse.CLAIMED_ERROR for f in findings)
     if _is_long(problem, result) and not is_judged:
         findings += check_unbridled(problem, result)
@@ -120,7 +122,7 @@ def _seen_of(problem: Problem, result: FitResult) -> tuple[TrainingRows, bool]:
     return TrainingRows(model, result, rows, data, share, counts=counts), is_repeated
 
 
-def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
+def _on_training_rows(problem: Problem, method: Method, result: FitResult) -> list[Finding]:
     seen, is_repeated = _seen_of(problem, result)
     rows, is_shuffled = len(seen.rows.y), isinstance(seen.data, Table)
     findings = collapse.check_reach(seen, is_shuffled)
@@ -145,6 +147,8 @@ def _on_training_rows(problem: Problem, result: FitResult) -> list[Finding]:
                 findings += collapse.check_residuals(seen, is_held_out)
         if explores not in _EXPLORE_THE_WEIGHTS:
             findings += collapse.check_confidence(seen, is_held_out, is_repeated)
+    if not any(finding.problem for finding in findings):
+        findings += check_wide_rows(problem, method, seen)
     return findings
 
 

@@ -1,7 +1,8 @@
 """Decide how each loop of a fit runs: on which engine, and on which workers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -78,6 +79,15 @@ class Runner:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_journal": None}  # a step may refer to its problem, and be shipped
+
+    @contextmanager
+    def aside(self, data: Data) -> Iterator[None]:
+        """Run loops on other rows, which are no part of the fit."""
+        own, self.data = (self.data, self.engine_used), data
+        try:
+            yield
+        finally:
+            self.data, self.engine_used = own
 
     def batch_rows(self, density: Density, batch_size: int | None) -> int:
         """Return how many rows a step will see, padding included. None asks for all of them."""

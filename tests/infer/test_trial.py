@@ -1,6 +1,8 @@
 """Tables too large to be tuned as a matter of course, on which a trial decides."""
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from hypothesis import given, settings
@@ -45,13 +47,6 @@ def test_many_noisy_labels_are_not_learned_by_heart(wide, name):
     classifier = model(bn.nn.Bernoulli(), dropout=0.05 * (name == "dropout"))
     posterior = fit(classifier, x[:ROWS], y[:ROWS], method=name)
     assert loss_over_a_lines(posterior, x, y) < 1.03
-
-
-def test_untuned_they_are(wide):
-    x, _, y = wide
-    posterior = fit(model(bn.nn.Bernoulli()), x[:ROWS], y[:ROWS], method="laplace", tune=False)
-    assert loss_over_a_lines(posterior, x, y) > 1.2
-    assert "trial_overfitting" not in posterior.info
 
 
 def test_nor_with_more_than_three_rows_for_each_weight(wide):
@@ -118,3 +113,35 @@ def test_a_large_table_finds_the_same_copies(monkeypatch):
     monkeypatch.setattr(copies, "_MOST_JOINED", 100)
     places = copies.places_of(rows)
     assert (places[:, None] == places).equal((x[:, None] == x).all(2))
+
+
+def by_hand(x, y=None):
+    first = pyro.sample("first", dist.Normal(0.0, 1.0).expand([COLUMNS, 32]).to_event(2))
+    last = pyro.sample("last", dist.Normal(0.0, 1.0).expand([32]).to_event(1))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Bernoulli(logits=(x @ first).tanh() @ last), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("stated", "options"),
+    [
+        (model(bn.nn.Bernoulli(), prior=bn.nn.NormalPrior()), {"method": "ensemble"}),
+        (model(bn.nn.Bernoulli()), {"method": "laplace", "tune": False}),
+        (model(bn.nn.Bernoulli()), {"method": "map"}),
+        (by_hand, {"method": "map"}),
+    ],
+)
+def test_untuned_they_are_learned_by_heart_and_the_fit_says_so(wide, stated, options):
+    x, _, y = wide
+    with pytest.warns(bn.errors.ConvergenceWarning, match="by heart.*in a trial"):
+        posterior = bn.fit(stated, x[:6000], y[:6000], seed=0, progress=False, **options)
+    assert loss_over_a_lines(posterior, x, y, 6000) > 1.2
+
+
+def test_a_network_that_truly_beats_the_kernel_is_cleared_by_its_trial(wide):
+    x = wide[0][:, :30]
+    y = (np.random.default_rng(1).logistic(size=len(x)) < 8 * x[:, 0] * x[:, 1]).astype("float32")
+    posterior = fit(model(bn.nn.Bernoulli(), 30), x[:ROWS], y[:ROWS], method="map")
+    assert posterior.check().table.ok["overfitting in a trial"]
+    best = np.log(stats.logistic.cdf(8 * x[:, 0] * x[:, 1] * (2 * y - 1)))[ROWS:].mean()
+    assert posterior.predict(x[ROWS:]).log_prob(y[ROWS:]).mean() > best - 0.05

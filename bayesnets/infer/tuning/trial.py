@@ -29,15 +29,13 @@ def after_trial(problem: Problem, method: Method) -> Problem:
     training = Training.of(method, label="trial")
     if not needs_a_trial(problem, training.steps, training.batch_size):
         return problem
-    taught, held_out = _halves(problem)
-    if not (taught.total_weight and held_out.total_weight):
-        return problem
-    problem.settled["trial_overfitting"] = rise = _rise(problem, training, taught, held_out)
+    problem.settled["trial_overfitting"] = rise = rise_in_a_trial(problem, training)
     return replace(problem, overfits=rise > _MOST_RISE)
 
 
-def _rise(problem: Problem, training: Training, taught: Table, held_out: Table) -> float:
+def rise_in_a_trial(problem: Problem, training: Training) -> float:
     """Return how far the held-out loss ends above its least, after as many epochs as the fit's."""
+    taught, held_out = _halves(problem)
     # Fresh weights, since those of a warm start have seen the held-out rows.
     trial = replace(problem, data=taught, start=Start(), findings={})
     density, starts = trial.density, trial.starts(1)
@@ -49,16 +47,16 @@ def _rise(problem: Problem, training: Training, taught: Table, held_out: Table) 
     lr = training.lr and min(training.lr, default_lr(problem))  # a larger one may not suit Adam
     training = replace(training, steps=pace.steps // 2, lr=lr)
 
-    problem.runner.data = taught
-    losses = minimise(trial, Objective.mode(density), starts, training).history["validation_loss"]
-    problem.runner.data = problem.data
-    losses = losses[~losses.isnan()]
+    with problem.runner.aside(taught):
+        _, history = minimise(trial, Objective.mode(density), starts, training)
+    losses = history["validation_loss"][~history["validation_loss"].isnan()]
     return float(losses[-1] - losses.min())
 
 
 def _halves(problem: Problem) -> tuple[Table, Table]:
     """Copies and replicates stay together, or they would predict each other."""
     rows = problem.data.everything()
+    rows = rows if rows.weight.all() else rows.take(rows.weight > 0)
     places = places_of(rows)
     order = torch.randperm(int(places.max()) + 1, generator=(problem.seed / "trial").generator())
     first, second = order[places].argsort(stable=True).tensor_split(2)

@@ -17,6 +17,7 @@ from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.prediction import Predictor
 from bayesnets.predictive.families import Categorical, ClassFamily, Family, LocationScale
 from bayesnets.runtime.data import Data, Table
+from bayesnets.runtime.seeds import Seed
 
 ROWS = 300  # of a table, that the simple model reads
 MOST_MEMORISED = 12_000  # rows; a default run seldom learns more by heart, in few columns
@@ -63,6 +64,15 @@ class TrainingRows:
         self._predictor, count = Predictor(model, result), result.draws.count
         taken = min(draws, count)
         self.numbers = [n * count // taken for n in range(taken)] if result.stats else range(taken)
+
+    def enlarged(self, seed: Seed) -> "TrainingRows":
+        """Return these, or more of the table's rows if they were too wide for many to be taken."""
+        is_free = isinstance(self.data, Table) and self.model.shortcuts.minibatches
+        if is_table(self.rows.x) or not is_free:
+            return self
+        rows = next(self.data.shuffled(ROWS, seed))
+        share = len(rows.y) / len(self.data)
+        return TrainingRows(self.model, self.result, rows.take(rows.weight > 0), self.data, share)
 
     @property
     def family(self) -> Family:
