@@ -1,5 +1,6 @@
 """Find how a model reads its input: in what form and dtype, where, and how many rows at once."""
 
+import re
 from collections.abc import Callable
 from functools import partial, reduce
 from itertools import product
@@ -20,6 +21,7 @@ NOTHING_OBSERVED = "The model has no observed site: add pyro.sample('y', ..., ob
 NUMBERS_AT_ONCE = 2**22  # in one activation
 _WORK_AT_ONCE = 2**30  # weights times rows
 _PILOT_ROWS = 8
+_ABOUT_A_DTYPE = re.compile("dtype|scalar type|LongTensor|must be long")
 _SEED = 2968811710  # of the starting values, by which a checkpoint knows its model
 _REACHES = (1.0, 1e-7)  # a random slope, times a column in raw units, may overflow a link
 
@@ -44,7 +46,7 @@ class Reading:
         given = [part for part in parts(x) if isinstance(part, Tensor)]
         self.device = chosen_device(device, owned + given)
         dtypes, schemas = _dtypes(owned, given), [schema] if schema else Schema.of(x).readings(x)
-        failures: dict[int, Exception] = {}
+        failures: dict[int, list[Exception]] = {}
         trials = product(_REACHES, (True, False), schemas, dtypes)
         for self._reach, is_pilot, self.schema, self.dtype in trials:
             inputs = self.schema.convert(x, self.dtype, self.device)
@@ -56,7 +58,7 @@ class Reading:
             try:
                 run, _ = self.discover(inputs, targets, some, validate=True)
             except FAILURES as failure:
-                failures.setdefault(len(some), failure)
+                failures.setdefault(len(some), []).append(failure)
                 continue
             used = [s.start.dtype for s in run.sites.values() if s.start.is_floating_point()]
             if self.dtype in (reduce(torch.promote_types, used or [self.dtype]), dtypes[-1]):
@@ -64,7 +66,9 @@ class Reading:
                 most = min(NUMBERS_AT_ONCE // width_of(run), _WORK_AT_ONCE // max(1, weights))
                 self._most_rows = max(most, _PILOT_ROWS) if is_pilot else n
                 return
-        tried, error = max(failures.items())
+        tried, errors = max(failures.items())
+        # A complaint about a dtype may only be about the wrong guess at one.
+        error = min(errors, key=lambda error: bool(_ABOUT_A_DTYPE.search(str(error))))
         if tried == n and isinstance(error, ValueError):
             raise error
         shapes = ", ".join(str(tuple(part.shape)) for part in parts(inputs))

@@ -250,3 +250,13 @@ def test_a_method_cannot_take_a_built_in_ones_name():
             name = "nuts"
 
     assert isinstance(brief("nuts"), NUTS)
+
+
+@pytest.mark.parametrize(
+    ("levels", "width", "outputs", "cause"),
+    [(9, 8, 1, "index out of range"), (10, 5, 1, "cannot be multiplied"), (10, 8, 3, "of outputs")],
+)
+def test_a_mistake_beside_an_embedding_is_not_put_down_to_the_dtype(levels, width, outputs, cause):
+    net = nn.Sequential(nn.Embedding(levels, 4), nn.Flatten(), nn.Linear(width, outputs))
+    with pytest.raises(ValueError, match=cause):
+        fit(bn.BNN(net, bn.nn.Gaussian()), np.arange(60).reshape(30, 2) % 10, np.arange(30.0))
