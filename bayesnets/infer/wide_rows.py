@@ -26,7 +26,7 @@ _HARD = 0.5  # the kernel's squared error over a constant's; easier tables are s
 # The variance that a fit claims, over that error. The trial trains a mode, so it says less of a fit
 # that is no mode, or whose noise is set by the evidence.
 _SUSPECT_IN_A_MODE, _SUSPECT = 0.7, 0.2
-_MOST_RISE = 0.3  # nats a row; half of the rows are overfitted two or three times as much as all
+_MOST_RISE = 0.3  # half of the rows are overfitted two or three times as much as all
 
 
 def check_wide_rows(problem: Problem, method: Method, seen: TrainingRows) -> list[Finding]:
@@ -43,8 +43,8 @@ def check_wide_rows(problem: Problem, method: Method, seen: TrainingRows) -> lis
         rise = rise_in_a_trial(problem, Training.of(method, label="trial"))
     trouble = (
         "The network seems to have learned its rows by heart, and is likely far too sure of new "
-        f"ones: in a trial on half of them, the loss on the others rose by {rise:.1f} nats a row. "
-        "Pass validation rows, or state no prior and use method='ensemble', which tunes one."
+        "ones: in a trial on half of them, the loss on the others rose as it trained. Pass "
+        "validation rows, or state no prior or steps and use method='ensemble', which tunes one."
     )
     return [Finding.at_most("overfitting in a trial", rise, _MOST_RISE, trouble)]
 

@@ -55,6 +55,13 @@ def test_nor_with_more_than_three_rows_for_each_weight(wide):
     assert loss_over_a_lines(posterior, x, y, 5500) < 1.03
 
 
+def test_nor_if_one_class_is_rare(wide):
+    x, signal, _ = wide
+    y = (np.random.default_rng(1).logistic(size=len(x)) < signal - 4.5).astype("float32")
+    posterior = fit(model(bn.nn.Bernoulli()), x[:ROWS], y[:ROWS], method="laplace")
+    assert loss_over_a_lines(posterior, x, y) < 1.03
+
+
 def test_nor_from_a_loader(wide):
     x, _, y = wide
     rows = TensorDataset(torch.tensor(x[:ROWS]), torch.tensor(y[:ROWS]))

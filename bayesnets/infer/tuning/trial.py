@@ -4,6 +4,7 @@ A network may learn 100,000 noisy rows by heart if they have many columns, and d
 a tenth as many clean ones. Tuning would cost the latter time and sharpness, for nothing.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -15,10 +16,11 @@ from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
 from bayesnets.infer.stopping import Validation
 from bayesnets.infer.tuning.scope import needs_a_trial
+from bayesnets.model.inputs import row_size
 from bayesnets.runtime.data import Table
 
-_MOST_RISE = 0.1  # nats a row
-_MOST_HELD_OUT = 2000
+_MOST_RISE = 0.1
+_HELD_OUT = 2000  # rows, for targets of a bit or more
 _FEWEST_LOOKS, _MOST_LOOKS = 10, 50
 
 
@@ -34,8 +36,14 @@ def after_trial(problem: Problem, method: Method) -> Problem:
 
 
 def rise_in_a_trial(problem: Problem, training: Training) -> float:
-    """Return how far the held-out loss ends above its least, after as many epochs as the fit's."""
-    taught, held_out = _halves(problem)
+    """Return how far the held-out loss ends above its least, after as many epochs as the fit's.
+
+    That is in nats for each target, over its bits if those are under 1, as a rare class's are.
+    """
+    y = problem.data.everything().y
+    counts = y[y.isfinite()].unique(return_counts=True)[1]
+    bits = float((torch.special.entr(counts / counts.sum()).sum() / math.log(2)).clamp(0.01, 1))
+    taught, held_out = _halves(problem, round(_HELD_OUT / bits))
     # Fresh weights, since those of a warm start have seen the held-out rows.
     trial = replace(problem, data=taught, start=Start(), findings={})
     density, starts = trial.density, trial.starts(1)
@@ -50,14 +58,14 @@ def rise_in_a_trial(problem: Problem, training: Training) -> float:
     with problem.runner.aside(taught):
         _, history = minimise(trial, Objective.mode(density), starts, training)
     losses = history["validation_loss"][~history["validation_loss"].isnan()]
-    return float(losses[-1] - losses.min())
+    return float((losses[-1] - losses.min()) / row_size(y) / bits)
 
 
-def _halves(problem: Problem) -> tuple[Table, Table]:
+def _halves(problem: Problem, most_held_out: int) -> tuple[Table, Table]:
     """Copies and replicates stay together, or they would predict each other."""
     rows = problem.data.everything()
     rows = rows if rows.weight.all() else rows.take(rows.weight > 0)
     places = places_of(rows)
     order = torch.randperm(int(places.max()) + 1, generator=(problem.seed / "trial").generator())
     first, second = order[places].argsort(stable=True).tensor_split(2)
-    return Table(rows.take(first)), Table(rows.take(second[-_MOST_HELD_OUT:]))
+    return Table(rows.take(first)), Table(rows.take(second[-most_held_out:]))
