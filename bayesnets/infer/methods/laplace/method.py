@@ -57,7 +57,7 @@ class Laplace(Method):
     tune
         Whether the marginal likelihood sets a learned noise, and one factor on the weights' prior
         precision. None tunes the noise, and the prior if it is ``BNN``'s default, but stops
-        short of washing out a classifier; on a small table, cross-validation sets the mode and the
+        short of washing out a classifier; in a tuned fit, cross-validation sets the mode and the
         noise instead, and bounds the width. True rescales Normal priors that you stated too, and
         for a last layer follows the evidence all the way. A fixed noise is always kept.
         ``fit(tune=False)`` turns None into False.
@@ -124,7 +124,8 @@ class Laplace(Method):
             return self._without_rows(problem)
         # Planning comes first, so that a request that cannot be met costs no training.
         (start,) = problem.starts(1)
-        anatomy = _anatomy(problem, start, problem.density.names(lambda site: site.is_latent))
+        latents = problem.density.names(lambda site: site.is_latent)
+        anatomy = _anatomy(problem, start, latents)
         chosen = choose_sites(anatomy, self.weights, self.structure)
         if problem.start.is_trained and not self.steps:
             problem = problem.with_only(chosen)
@@ -133,7 +134,7 @@ class Laplace(Method):
         tunes_prior = self._tunes_prior(problem, anatomy)
         plan, noise, probes = self._plan(problem, anatomy, tunes_prior)
 
-        tuning = self._tuning(problem)
+        tuning = self._tuning(problem, is_whole=len(chosen) == len(latents))
         (mode,), history = self._find_mode(tuning, start)
         frozen = batch_norm.frozen_at(problem, problem.density, mode)
         density = frozen.holding(frozen.sites.keys() - anatomy.free.keys(), mode)
@@ -238,10 +239,11 @@ class Laplace(Method):
         plan = make_plan(anatomy, self.structure, apart, gradients)
         return plan, None if self.tune is False else noise, None if is_exact else _PROBES
 
-    def _tuning(self, problem: Problem) -> Tuning:
+    def _tuning(self, problem: Problem, is_whole: bool = True) -> Tuning:
+        """A last layer shows next to none of the doubt about the layers before it."""
         objective, training = Objective.mode(problem.density, jacobian=True), Training.of(self)
         if tunes(self):
-            return Tuning.of(problem, objective, training, covered=0.75)
+            return Tuning.of(problem, objective, training, covered=0.75 if is_whole else 0)
         return Tuning(problem, objective, training)
 
     def _find_mode(self, tuning: Tuning, start: Tensor) -> Trained:
