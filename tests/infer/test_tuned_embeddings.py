@@ -52,3 +52,17 @@ def test_clicks_gain_half_of_what_the_truth_does_over_a_coin(has_layers):
     score = fit(model, x[:ROWS], y[:ROWS]).predict(x[ROWS:]).log_prob(y[ROWS:]).mean()
     best = np.log(np.where(y, chance, 1 - chance))[ROWS:].mean()
     assert score > (best + np.log(0.5)) / 2
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "outputs", "method"),
+    [(bn.nn.Gaussian(), 1, "laplace"), (bn.nn.HeteroscedasticGaussian(), 2, "ensemble")],
+)
+def test_intervals_cover_with_three_rows_for_each_level(likelihood, outputs, method):
+    rng = np.random.default_rng(0)
+    x = rng.integers(300, size=(3000, 2))
+    y = 0.7 * (rng.normal(size=300)[x[:, 0]] + rng.normal(size=len(x)))
+    net = seeded(lambda: nn.Sequential(nn.Embedding(300, 8), nn.Flatten()))
+    model = bn.BNN(net.append(seeded(bn.nn.MLP, 16, (32, 32), outputs)), likelihood)
+    lower, upper = fit(model, x[:1000], y[:1000], method=method).predict(x[1000:]).interval(0.9)
+    assert np.mean((lower < y[1000:]) & (y[1000:] < upper)) == pytest.approx(0.9, abs=0.05)

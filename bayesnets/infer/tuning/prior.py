@@ -1,4 +1,4 @@
-"""Give a network on a small table the prior that suits it, before its method runs."""
+"""Give a network that would overfit the prior that suits it, before its method runs."""
 
 import math
 from collections.abc import Callable

@@ -4,6 +4,7 @@ On a small table they always are, and on a larger one if a trial overfits.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from bayesnets.infer.optimiser import LONG_RUN
@@ -12,6 +13,7 @@ from bayesnets.infer.start import Start
 from bayesnets.infer.tallies import Reading, reading_of_rows, spelled_out
 from bayesnets.infer.tuning.balance import balanced
 from bayesnets.infer.tuning.counts import MeanAndDispersion, Rates
+from bayesnets.infer.tuning.head import Restraint
 from bayesnets.infer.tuning.sample import all_targets, rows_at_once
 from bayesnets.infer.tuning.scores import (
     Anchored,
@@ -19,6 +21,7 @@ from bayesnets.infer.tuning.scores import (
     Score,
     StatedNoise,
     TemperedDiscrete,
+    scarcity,
 )
 from bayesnets.infer.tuning.shaped import AddedNoise, RelativeNoise
 from bayesnets.model.density import Density
@@ -92,6 +95,8 @@ def first_score(problem: Problem) -> Score:
         return StatedNoise(counts, observation.distribution.scale[0])
     is_raw = likelihood is getattr(problem.function, "likelihood", None)
     score = _SHAPED.get(type(likelihood), MeanAndNoise).of(observation, counts, is_raw)
+    least = scarcity(len(counts)) if score.is_normal else 0  # few rows' residuals are pooled
+    score = replace(score, restraint=Restraint.of(problem, least))
     return score if isinstance(score, RelativeNoise) else balanced(score, problem)
 
 

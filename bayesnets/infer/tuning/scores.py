@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import StudentT
 from torch.nn.functional import one_hot
 
+from bayesnets.infer.tuning.head import Restraint
 from bayesnets.model.observation import Observation
 from bayesnets.posterior.checks.report import Finding
 
@@ -210,6 +211,8 @@ class MeanAndNoise(Score):
         Whether the network's outputs are in the targets' own units.
     emphasis
         A factor on each target's weight.
+    restraint
+        Gives the weight of the noise's term.
     """
 
     weights = 1e4, 0.3
@@ -218,6 +221,7 @@ class MeanAndNoise(Score):
     is_normal: bool
     is_raw: bool
     emphasis: Tensor
+    restraint: Restraint
 
     @classmethod
     def of(cls, observation: Observation, counts: Tensor, is_raw: bool) -> "MeanAndNoise":
@@ -228,7 +232,8 @@ class MeanAndNoise(Score):
         variance = torch.where(variance > 0, variance, 1.0)
         residuals = (variance.sqrt() / 2).expand_as(padded(counts)).contiguous()
         is_normal = not isinstance(observation.distribution, StudentT)
-        return cls(counts, variance, residuals, is_normal, is_raw, torch.ones_like(variance))
+        emphasis, restraint = torch.ones_like(variance), Restraint.none(variance)
+        return cls(counts, variance, residuals, is_normal, is_raw, emphasis, restraint)
 
     def by_row(self, observation: Observation, row: Tensor, weight: Tensor) -> Tensor:
         """Return the location's score times the weight, plus the noise's."""
@@ -240,7 +245,8 @@ class MeanAndNoise(Score):
         centred = copy.copy(noise)
         centred.loc = torch.zeros_like(noise.loc)
         misfit = self.emphasis * square / (2 * self.variance)
-        return observation.summed(centred.log_prob(self.residuals[row]) - weight * misfit)
+        terms = self.restraint(weight) * centred.log_prob(self.residuals[row])
+        return observation.summed(terms - weight * misfit)
 
     def findings(self, averages: Averages) -> list[Finding]:
         """See whether targets are so small that the optimiser's jitter passes for uncertainty."""

@@ -31,7 +31,9 @@ class _Shaped(MeanAndNoise):
         draws = Seed(0).normal(_BLURS, *residuals.shape, like=residuals)
         blur = pooled_share(len(score.counts)) ** 0.5 * score.level * draws
         counts, variance, emphasis = score.counts, score.variance, score.emphasis
-        return cls(counts, variance, residuals, False, score.is_raw, emphasis, blur)
+        return cls(
+            counts, variance, residuals, False, score.is_raw, emphasis, score.restraint, blur
+        )
 
     def learned_from(self, averages: Averages, covered: float) -> MeanAndNoise:
         score = super().learned_from(averages, covered)
@@ -65,7 +67,7 @@ class AddedNoise(_Shaped):
             target = target.masked_fill(observation.value.isnan(), torch.nan)
             return observation.summed(noise.log_prob(target) - weight * misfit.sum(-1))
         terms = noise.log_prob(target + self.blur[:, row]).mean(0)
-        return observation.summed(terms - weight * misfit)
+        return observation.summed(self.restraint(weight) * terms - weight * misfit)
 
 
 class RelativeNoise(_Shaped):
@@ -89,4 +91,4 @@ class RelativeNoise(_Shaped):
         misfit = (self.statistic(observation) + mean.log()) / self.variance
         ratios = (1 + self.residuals[row]).clamp(min=1e-6) * (1 + self.blur[:, row].tanh())
         terms = noise.log_prob(mean * ratios).mean(0) + mean.log()
-        return observation.summed(terms - weight * misfit)
+        return observation.summed(self.restraint(weight) * terms - weight * misfit)

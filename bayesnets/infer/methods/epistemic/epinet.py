@@ -33,7 +33,7 @@ class Epinet(IndexedMethod):
         much draws disagree before any data.
     weight_scale
         The standard deviation of the Normal prior on the learned network's weights. None takes
-        0.5, and lets a fit on a small table be tuned, which narrows it for classes.
+        0.5, and lets a fit be tuned, which narrows it for classes.
     inputs
         Whether the epinet reads ``x`` too, where that is a table of floats. Otherwise it reads only
         the input of the base's last linear layer.

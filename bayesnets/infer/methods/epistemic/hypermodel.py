@@ -49,7 +49,7 @@ class Hypermodel(IndexedMethod):
         standard deviation is 1 to 2. None takes 1, or 0.1 in a tuned fit.
     weight_scale
         The standard deviation of the Normal prior on a ``BNN``'s slopes, ``A``. None takes 0.3. A
-        fit on a small table is tuned only if both scales are None.
+        fit is tuned only if both scales are None.
     indices, bootstrap
         See ``ENN``. A hand-written model has its data perturbed by default, also for classes.
     steps, batch_size, lr, draws
