@@ -17,6 +17,7 @@ from bayesnets.nn import MLP
 
 _SAMPLERS = ("mclmc", "nuts", "hmc")
 _ALWAYS_SAMPLED, _MOST_ROWS_TO_SAMPLE, _MOST_NUMBERS_TO_SAMPLE = 3000, 20_000, 200_000
+_FEW_FEATURES = 30
 _DRAWS = 50  # for each chain
 
 
@@ -38,8 +39,10 @@ def default_method(rows: int, features: int, effort: float, is_mixed: bool = Fal
     # It falls as the sixth power of the step size, so a cheap table takes more and smaller steps.
     refinement = min(max(steps / 25, 1), 1.4)
     thin = math.ceil(effort * min(refinement * steps, 70))
+    # Chains would not leave a start that has learned its rows by heart, as on many columns it can.
+    training = math.ceil(max(effort * 1.5 * rows, 250)) if features <= _FEW_FEATURES else 100
     return MCLMC(
-        steps=math.ceil(max(effort * 1.5 * rows, 250)),  # more would overfit a small table
+        steps=training,
         chains=4,
         warmup=max(_DRAWS * thin, 200),
         draws=_DRAWS,

@@ -86,3 +86,13 @@ def test_ten_times_the_rows_never_take_ten_times_the_work(features):
 
     for rows in np.geomspace(10, 1e6, 21).astype(int):
         assert work(10 * rows) <= 10 * work(rows)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(200, 300), (600, 60)])
+def test_a_wide_table_keeps_its_noise(rows, columns):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(rows + 1000, columns))
+    signal = 0.8 * np.sin(1.5 * x[:, 0]) + 0.5 * x[:, 1]
+    y = signal + 0.6 * rng.normal(size=len(x))
+    pred = bn.BayesianRegressor(random_state=0).fit(x[:rows], y[:rows]).predict_dist(x[rows:])
+    assert pred.log_prob(y[rows:]).mean() > stats.norm.logpdf(y, signal, 0.6)[rows:].mean() - 0.2
