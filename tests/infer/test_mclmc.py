@@ -9,7 +9,7 @@ import torch
 import bayesnets as bn
 from bayesnets.errors import ConvergenceWarning
 from bayesnets.infer import MCLMC
-from tests.problems import Groups, fit
+from tests.problems import Groups, fit, seeded
 
 
 def test_the_default_tuning_recovers_a_conjugate_posterior():
@@ -55,3 +55,17 @@ def test_a_chain_that_keeps_diverging_warns():
     with pytest.warns(ConvergenceWarning, match="undone"):
         posterior = bn.fit(cliffs, np.eye(2), np.zeros(2), method=method, seed=0, engine="eager")
     assert posterior.stats["undone"].mean() > 0.01
+
+
+@pytest.mark.parametrize(("method", "outputs"), [("auto", 1), ("auto", 2), ("mclmc", 1)])
+def test_chains_are_not_caught_at_a_mode_that_has_no_noise(method, outputs):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(1600, 30))
+    y = 0.8 * np.sin(1.5 * x[:, 0]) + 0.5 * x[:, 1] + 0.6 * rng.normal(size=len(x))
+    likelihood = bn.nn.Gaussian() if outputs == 1 else bn.nn.HeteroscedasticGaussian()
+    model = bn.BNN(seeded(bn.nn.MLP, 30, (64, 64), outputs), likelihood)
+    pred = fit(model, x[:600], y[:600], method=method).predict(x[600:])
+    noise = np.sqrt(bn.analysis.decompose(pred).aleatoric.values.mean())
+    assert noise == pytest.approx(0.6, rel=0.25)
+    lower, upper = pred.interval(0.9)
+    assert np.mean((lower < y[600:]) & (y[600:] < upper)) == pytest.approx(0.9, abs=0.04)

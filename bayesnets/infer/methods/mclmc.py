@@ -41,6 +41,8 @@ _PERSISTENCE = 3.0  # L, in widths of the region seen lately, which understates 
 # A network's curvature changes as its chain wanders, so tuning never quite stops.
 _LEAST_RATE = 0.002
 _ENERGY_VARIANCE, _FEW_LATENTS = 1e-3, 30
+_FEW_STEPS, _LONG_WARMUP = 30, 1000  # such a warm-up does the rest of the training
+_FEW_ROWS = 150  # with so few, a chain climbs out of any mode
 
 
 class Particle(NamedTuple):
@@ -83,7 +85,8 @@ class MCLMC(Method):
     Parameters
     ----------
     steps
-        Steps of training before each chain begins, unless the model is whitened.
+        Steps of training before each chain begins, unless the model is whitened. None takes 1,000,
+        but 30 for a regression with over 150 rows and more weights, if ``warmup`` is 1,000 or more.
     energy_variance
         The target for the energy error's variance per dimension. Lower is more exact, and mixes
         more slowly. Warm-up begins at ten times this. None takes 0.001, but for a model of over 30
@@ -129,7 +132,8 @@ class MCLMC(Method):
     ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """Return the draws, their statistics, and the history."""
         rows = problem.data.everything()
-        frames, starts = place_chains(problem, density, starts, self.warmup, self.steps)
+        steps = self._training_steps(problem, density, starts[0])
+        frames, starts = place_chains(problem, density, starts, self.warmup, steps)
 
         def begin(chain: int, frame: Frame, z: Tensor) -> ChainState:
             velocity = _unit((problem.seed / "velocity" / chain).normal(len(z), like=z))
@@ -158,6 +162,20 @@ class MCLMC(Method):
         thetas = torch.stack([torch.stack(chain) for chain in outcome.memories])
         history = {name: outcome.records[name] for name in ("loss", "step_size")}
         return thetas, stats, history
+
+    def _training_steps(self, problem: Problem, density: Density, theta: Tensor) -> int | None:
+        """Stop short, where a network could pass through every row.
+
+        Its mode has no noise, and lies in a funnel whose depth grows with the rows.
+        """
+        if self.steps is not None or self.warmup < _LONG_WARMUP or not problem.model.has_rows:
+            return self.steps
+        is_new = problem.start.is_fresh and not problem.start.resumes_0_1
+        may_be_caught = is_network(problem.model) and _FEW_ROWS < len(problem.data) <= density.size
+        if not (is_new and may_be_caught):
+            return None
+        targets = density.replay(theta, problem.some_rows).observation.distribution
+        return None if targets.support.is_discrete else _FEW_STEPS
 
     def _step(self, problem: Problem, density: Density) -> Step:
         target = self.energy_variance or _default_energy_variance(problem, density)
