@@ -69,3 +69,14 @@ def test_chains_are_not_caught_at_a_mode_that_has_no_noise(method, outputs):
     assert noise == pytest.approx(0.6, rel=0.25)
     lower, upper = pred.interval(0.9)
     assert np.mean((lower < y[600:]) & (y[600:] < upper)) == pytest.approx(0.9, abs=0.04)
+
+
+def test_chains_that_are_told_to_begin_at_one_say_so():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(600, 12))
+    y = 0.8 * np.sin(1.5 * x[:, 0]) + 0.5 * x[:, 1] + 0.6 * rng.normal(size=len(x))
+    model = bn.BNN(seeded(bn.nn.MLP, 12, (64, 64), 1, activation="relu"), bn.nn.Gaussian())
+    method = MCLMC(steps=1000, chains=4, warmup=500, thin=10)
+    with pytest.warns(ConvergenceWarning, match="noise is still rising"):
+        posterior = bn.fit(model, x, y, method=method, seed=0, progress=False)
+    assert posterior.draws["noise_scale"].mean() < 0.75 * 0.6

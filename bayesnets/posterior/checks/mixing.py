@@ -19,9 +19,11 @@ from bayesnets.model.symmetry import is_mixture, is_network
 from bayesnets.posterior.checks.report import Finding
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.prediction import Predictor
-from bayesnets.predictive.families import ClassFamily, MultivariateNormal
+from bayesnets.predictive.families import ClassFamily, LocationScale, MultivariateNormal
 
 _R_HAT, _EFFECTIVE = 1.1, 100  # with 100 effective draws, a mean is seldom 0.3 sds off
+_LOCAL_R_HAT = 2  # for chains that need only explore their own mode
+_MOST_RISE = 1.1  # of their noise, from one half of a chain to the next
 _FEWEST_DRAWS, _MOST_ENTRIES = 8, 256  # in a chain; of one site
 _FEWEST_FOR_TAILS = 200
 _MOST_UNDONE = 0.01  # an undone step is a rejection, which does no harm while it is rare
@@ -55,14 +57,35 @@ def _of_a_network(result: FitResult, model: BoundModel, x: Inputs) -> list[Findi
         return []
     trouble, findings = _unmixed("predictions", r_hat, size), []
     if seeks_drift:
-        limit = 1.2 if result.chains == 1 else 2  # a lone chain has no other mode to excuse a drift
+        limit = 1.2 if result.chains == 1 else _LOCAL_R_HAT  # no other mode excuses a lone chain
         findings += [Finding.at_most("median R-hat of predictions", r_hat.median(), limit, trouble)]
-    if not is_local:
+    if is_local:
+        findings += _of_the_noise(result, model, x)
+    else:
         findings += [
             Finding.at_most("R-hat of predictions", r_hat.max(), _R_HAT, trouble),
             Finding.at_least("effective draws of predictions", size.median(), 50, trouble),
         ]
     return findings
+
+
+def _of_the_noise(result: FitResult, model: BoundModel, x: Inputs) -> list[Finding]:
+    """Chains that began where the rows are known by heart regain their noise only slowly."""
+    if not model.has_rows:
+        return []
+    family, outputs = Predictor(model, result)(range(result.draws.count), x)
+    if not isinstance(family, LocationScale):
+        return []
+    levels = torch.tensor(outputs["parameters"]["scale"]).log().flatten(1).mean(1)
+    if not (_diagnosed([levels], result.chains)[0] > _LOCAL_R_HAT).any():
+        return []
+    early, late = levels.reshape(result.chains, -1).tensor_split(2, dim=1)
+    rise = (late.mean() - early.mean()).exp()
+    trouble = (
+        "The chains have not mixed: their noise is still rising, so the intervals may be far too "
+        "narrow. Raise warmup, or begin at weights that were trained for fewer steps."
+    )
+    return [Finding.at_most("rise of the chains' noise", rise, _MOST_RISE, trouble)]
 
 
 def _of_sites(result: FitResult, model: BoundModel, x: Inputs) -> list[Finding]:
