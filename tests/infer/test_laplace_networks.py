@@ -224,6 +224,18 @@ def test_a_large_recurrent_network_defaults_to_its_last_layer():
     assert posterior.predict(x).arrays["logits"].std(0).min() > 0
 
 
+@pytest.mark.parametrize("likelihood", [bn.nn.GaussianMixture(), bn.nn.GammaMixture()])
+def test_a_medium_regression_covers_the_true_mean_whatever_the_shape_of_its_noise(likelihood):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(1500, 4)).astype(np.float32)
+    truth = np.exp(np.sin(2 * x[:, 0]) / 2 + x[:, 1] * np.tanh(x[:, 2]) / 4)
+    y = truth * rng.gamma(8, 1 / 8, len(x))
+    model = bn.BNN(bn.nn.MLP(4, (64, 64), 2), likelihood)
+    posterior = bn.fit(model, x[:500], y[:500], method="laplace", seed=0, progress=False)
+    lower, upper = posterior.predict(x[500:]).mean_interval(0.9)
+    assert np.mean((lower <= truth[500:]) & (truth[500:] <= upper)) == pytest.approx(0.9, abs=0.1)
+
+
 @pytest.mark.parametrize("linearised", [True, False])
 def test_a_last_layer_runs_the_base_once_per_row(monkeypatch, linearised):
     net = nn.Sequential(nn.Linear(2, 500), nn.Tanh(), nn.Linear(500, 4), nn.Linear(4, 2))

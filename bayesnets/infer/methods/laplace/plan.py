@@ -34,8 +34,8 @@ def _can_take_all(anatomy: Anatomy, structure: str) -> bool:
     # A large classifier that is uncertain throughout is far too unsure of its own training rows.
     if size > _ALL_WEIGHTS or isinstance(anatomy.fisher.family, ClassFamily):
         return False
-    factored = {layer.weight for layer in _modest(anatomy)}
-    return all(leaf.ndim < 2 or name in factored for name, leaf in anatomy.free.items())
+    matrices = anatomy.density.names(lambda site: site.is_weight and len(site.shape) > 1)
+    return {layer.weight for layer in _modest(anatomy)}.issuperset(matrices)
 
 
 def _modest(anatomy: Anatomy) -> list[Layer]:
