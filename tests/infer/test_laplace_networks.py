@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import numpy as np
+import pyro
 import pytest
 import torch
 from sklearn.datasets import make_blobs
@@ -224,16 +225,65 @@ def test_a_large_recurrent_network_defaults_to_its_last_layer():
     assert posterior.predict(x).arrays["logits"].std(0).min() > 0
 
 
-@pytest.mark.parametrize("likelihood", [bn.nn.GaussianMixture(), bn.nn.GammaMixture()])
-def test_a_medium_regression_covers_the_true_mean_whatever_the_shape_of_its_noise(likelihood):
+class WithLevels(nn.Module):
+    def __init__(self, levels):
+        super().__init__()
+        self.levels, self.body = nn.Embedding(levels, 8), bn.nn.MLP(11, (64, 64), 1)
+
+    def forward(self, x):
+        return self.body(torch.cat([x[:, :3], self.levels(x[:, 3].long())], 1))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bn.BNN(bn.nn.MLP(4, (64, 64), 2), bn.nn.GaussianMixture()),
+        lambda: bn.BNN(bn.nn.MLP(4, (64, 64), 2), bn.nn.GammaMixture()),
+        lambda: bn.BNN(WithLevels(3), bn.nn.Gaussian()),
+    ],
+    ids=["Gaussian mixture", "Gamma mixture", "embedding"],
+)
+def test_a_medium_regression_covers_the_true_mean(make):
     rng = np.random.default_rng(1)
-    x = rng.normal(size=(1500, 4)).astype(np.float32)
-    truth = np.exp(np.sin(2 * x[:, 0]) / 2 + x[:, 1] * np.tanh(x[:, 2]) / 4)
+    x = np.c_[rng.normal(size=(1500, 3)), rng.integers(3, size=1500)].astype(np.float32)
+    truth = np.exp(np.sin(2 * x[:, 0]) / 2 + x[:, 1] * np.tanh(x[:, 2]) / 4 + x[:, 3] / 10)
     y = truth * rng.gamma(8, 1 / 8, len(x))
-    model = bn.BNN(bn.nn.MLP(4, (64, 64), 2), likelihood)
-    posterior = bn.fit(model, x[:500], y[:500], method="laplace", seed=0, progress=False)
+    posterior = bn.fit(make(), x[:500], y[:500], method="laplace", seed=0, progress=False)
     lower, upper = posterior.predict(x[500:]).mean_interval(0.9)
     assert np.mean((lower <= truth[500:]) & (truth[500:] <= upper)) == pytest.approx(0.9, abs=0.1)
+
+
+def test_an_embedding_too_large_for_its_rows_is_held_and_the_other_layers_are_not():
+    model, x = bn.BNN(WithLevels(20_000), bn.nn.Gaussian(1.0)), torch.rand(500, 4)
+    posterior = bn.fit(model, x, x[:, 0], method="laplace", init="trained", seed=0)
+    assert list(posterior.draws) == [f"body.{n}" for n, _ in model.net.body.named_parameters()]
+
+
+@pytest.mark.parametrize(
+    ("prior", "linearised"), [(bn.nn.NormalPrior(), False), (bn.nn.HierarchicalPrior(), True)]
+)
+def test_hidden_layers_whose_draws_would_be_vague_are_held(prior, linearised):
+    net = nn.Sequential(nn.Linear(4, 600), nn.Tanh(), nn.Linear(600, 1))
+    model, x = bn.BNN(net, bn.nn.Gaussian(1.0), prior), torch.rand(9, 4)
+    posterior = bn.fit(model, x, x[:, 0], method=Laplace(linearised=linearised, steps=5), seed=0)
+    assert {name[0] for name in posterior.draws if not name.endswith(".scale")} == {"2"}
+
+
+def test_a_penalty_on_too_many_weights_holds_only_those():
+    class Smooth(WithLevels):
+        def forward(self, x):
+            pyro.factor("smooth", -self.levels.weight.diff(dim=0).square().sum())
+            return super().forward(x)
+
+    model, x = bn.BNN(Smooth(300), bn.nn.Gaussian(1.0)), torch.rand(9, 4)
+    posterior = bn.fit(model, x, x[:, 0], method=Laplace(steps=5), seed=0)
+    assert list(posterior.draws) == [f"body.{n}" for n, _ in model.net.body.named_parameters()]
+
+
+def test_a_recurrent_regression_defaults_to_its_last_layer():
+    model, x = bn.BNN(Recurrent(1000), bn.nn.Gaussian(1.0)), torch.randint(1000, (6, 4))
+    posterior = fit(model, x, torch.randn(6, 7), init="trained")[0]
+    assert list(posterior.draws) == ["head.weight", "head.bias"]
 
 
 @pytest.mark.parametrize("linearised", [True, False])

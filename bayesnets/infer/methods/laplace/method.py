@@ -45,8 +45,8 @@ class Laplace(Method):
     ----------
     bayesian, weights
         Which are uncertain, under either name: ``"all"``, ``"last"`` for the last layer, or a list
-        of names as in ``BNN``. ``"auto"`` takes all of a small network, or of a medium one for
-        regression that is made of linear and convolutional layers, and else the last layer.
+        of names as in ``BNN``. ``"auto"`` takes all of a small network, as much of a medium one
+        for regression as is cheap, and else the last layer.
     structure
         ``"full"``, ``"diagonal"`` or ``"kronecker"``, which is diagonal in whatever is not a linear
         or convolutional layer. ``"auto"`` is full for up to 2,048 weights or training targets, and
@@ -126,7 +126,8 @@ class Laplace(Method):
         (start,) = problem.starts(1)
         latents = problem.density.names(lambda site: site.is_latent)
         anatomy = _anatomy(problem, start, latents)
-        chosen = choose_sites(anatomy, self.weights, self.structure)
+        rows = len(problem.data)
+        chosen = choose_sites(anatomy, self.weights, self.structure, rows, self.linearised)
         if problem.start.is_trained and not self.steps:
             problem = problem.with_only(chosen)
         anatomy = _anatomy(problem, start, chosen)

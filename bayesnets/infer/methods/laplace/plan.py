@@ -1,6 +1,6 @@
 """Decide which sites are uncertain, and how their precision is cut into blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from bayesnets.infer.methods.laplace.anatomy import Anatomy, sites_of
@@ -13,29 +13,46 @@ from bayesnets.predictive.families import ClassFamily
 _DENSE_SIDE, _DENSE_NUMBERS, _DENSE_WORK = 2048, 2**24, 2e11  # for the full curvature
 _FACTOR_SIDE = 4096  # for a Kronecker factor
 _ALL_WEIGHTS = 2**18  # for a network that is uncertain throughout
+_ROW_GRADIENTS = 2**26  # targets times the weights that have no Kronecker factors
 
 
-def choose_sites(anatomy: Anatomy, weights: str | Sequence[str], structure: str) -> list[str]:
+def choose_sites(
+    anatomy: Anatomy, weights: str | Sequence[str], structure: str, rows: int, linearised: bool
+) -> list[str]:
     """Return the uncertain sites. The likelihood's own, such as the noise, always are."""
     sites = anatomy.density.sites
     of_modules = [name for name, site in sites.items() if site.is_weight]
-    if weights == "auto":
-        weights = "last" if of_modules and not _can_take_all(anatomy, structure) else "all"
-    if weights == "all":
+    if weights == "all" or (weights == "auto" and not of_modules):
         return list(sites)
-    chosen = anatomy.last if weights == "last" else select_weights(list(sites), weights)
+    if weights == "auto":
+        chosen = _default_sites(anatomy, structure, rows, linearised)
+    else:
+        chosen = anatomy.last if weights == "last" else select_weights(list(sites), weights)
     return [name for name in sites if name in chosen or (of_modules and name not in of_modules)]
 
 
-def _can_take_all(anatomy: Anatomy, structure: str) -> bool:
-    size = anatomy.density.size
-    if size <= _DENSE_SIDE or structure in ("full", "diagonal"):
-        return size <= (_ALL_WEIGHTS if structure == "diagonal" else 2 * _DENSE_SIDE)
+def _default_sites(
+    anatomy: Anatomy, structure: str, rows: int, linearised: bool
+) -> Collection[str]:
+    """Take as many as will serve, since a last layer shows little of the doubt about a mean."""
+    density = anatomy.density
+    if density.size <= _DENSE_SIDE or structure in ("full", "diagonal"):
+        most = _ALL_WEIGHTS if structure == "diagonal" else 2 * _DENSE_SIDE
+        return density.sites if density.size <= most else anatomy.last
     # A large classifier that is uncertain throughout is far too unsure of its own training rows.
-    if size > _ALL_WEIGHTS or isinstance(anatomy.fisher.family, ClassFamily):
-        return False
-    matrices = anatomy.density.names(lambda site: site.is_weight and len(site.shape) > 1)
-    return {layer.weight for layer in _modest(anatomy)}.issuperset(matrices)
+    is_classifier = isinstance(anatomy.fisher.family, ClassFamily)
+    if density.size > _ALL_WEIGHTS or is_classifier or not linearised:
+        return anatomy.last
+    factored = {name for layer in _modest(anatomy) for name in sites_of(layer)}
+    matrices = density.names(lambda site: site.is_weight and len(site.shape) > 1)
+    if not (others := anatomy.count(set(matrices) - factored)):
+        return density.sites
+    # A diagonal alone is far too vague, and recurrent layers' derivatives take slow kernels.
+    if not factored or density.model.modules.is_recurrent:
+        return anatomy.last
+    is_cheap = rows * anatomy.fisher.weight.shape[1] * others <= _ROW_GRADIENTS
+    can_take_all = is_cheap and anatomy.count(anatomy.coupled) <= _DENSE_SIDE
+    return density.sites if can_take_all else factored.union(anatomy.last)
 
 
 def _modest(anatomy: Anatomy) -> list[Layer]:
