@@ -16,6 +16,8 @@ from bayesnets.plots.canvas import add_legend, axes_or_new
 from bayesnets.plots.columns import as_rows, column_of
 from bayesnets.posterior.posterior import Posterior
 from bayesnets.predictive.arrays import select_rows, to_numpy
+from bayesnets.predictive.chunks import first_chunk
+from bayesnets.predictive.credible import credible_interval
 from bayesnets.predictive.predictive import Predictive
 
 _FEW_VALUES = 10  # a column with no more is shown at those alone, since nothing lies between them
@@ -93,9 +95,18 @@ def partial_dependence(
 
     ax = axes_or_new(ax)
     positions = _lay_out(ax, name, values, points, is_continuous)
-    for index, label in enumerate(names):
+    least, most = pred.family.mean_range(first_chunk(pred))
+    for index, (label, curve) in enumerate(zip(names, np.moveaxis(curves, 2, 0), strict=True)):
+        (line,) = ax.plot(positions, curve.mean(0), "-" if is_continuous else "o", label=label)
+        if len(curve) == 1:
+            continue
+        lower, upper = credible_interval(curve, level, (np.min(least), np.max(most)))
         band = "" if index else f"{100 * level:g}% for the mean (epistemic)"
-        _draw(ax, positions, curves[..., index], level, is_continuous, label, band)
+        style: dict[str, Any] = {"color": line.get_color(), "alpha": 0.4, "label": band}
+        if is_continuous:
+            ax.fill_between(positions, lower, upper, linewidth=0, **style)
+        else:
+            ax.vlines(positions, lower, upper, linewidth=4, **style)
     sample = f"\nover {rows:,} of {count:,} rows" if count > rows else ""
     ax.set_ylabel(f"Average {'probability' if pred.is_classification else 'prediction'}{sample}")
     add_legend(ax)
@@ -182,17 +193,3 @@ def _chosen(pred: Predictive, output: Any) -> tuple[list[str], np.ndarray]:
     picked = list(range(len(choices))) if output is None else [choices.index(output)]
     names = [f"{kind} {choices[index]}" for index in picked] if len(choices) > 1 else ["mean"]
     return names, values[..., picked]
-
-
-def _draw(
-    ax: Axes, at: np.ndarray, curves: np.ndarray, level: float, joined: bool, name: str, band: str
-) -> None:
-    (line,) = ax.plot(at, curves.mean(0), "-" if joined else "o", label=name)
-    if len(curves) == 1:
-        return
-    lower, upper = np.quantile(curves, [(1 - level) / 2, (1 + level) / 2], axis=0)
-    style: dict[str, Any] = {"color": line.get_color(), "alpha": 0.4, "label": band}
-    if joined:
-        ax.fill_between(at, lower, upper, linewidth=0, **style)
-    else:
-        ax.vlines(at, lower, upper, linewidth=4, **style)

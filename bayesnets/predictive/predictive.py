@@ -11,6 +11,7 @@ from bayesnets.io.arviz_bridge import assemble
 from bayesnets.options import check_count, check_level
 from bayesnets.predictive import arrays, conversion, flattening, groups, summaries, targets
 from bayesnets.predictive.chunks import chunks, map_rows
+from bayesnets.predictive.credible import credible_interval
 from bayesnets.predictive.data import PredictiveData, jointly
 from bayesnets.predictive.requirements import require_draws, require_likelihoods, require_regression
 from bayesnets.predictive.targets import targets_of
@@ -144,15 +145,21 @@ class Predictive(PredictiveData):
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Give the central interval for a new observation, as `(lower, upper)`."""
-        lower, upper = self.quantile(_tails(level))
+        level = check_level(level)
+        lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
         return lower, upper
 
     def mean_interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """Give the central credible interval for the mean, which leaves the noise out."""
-        tails = _tails(level)
+        """Give the central credible interval for the mean, which leaves the noise out.
+
+        With few draws, as from an ensemble, it reaches beyond them, as Student's interval does.
+        """
+        level, family = check_level(level), self.family
         require_draws(self, "An interval for the mean")
         lower, upper = map_rows(
-            self, lambda p: np.quantile(self.family.moments(p)[0], tails, axis=0), axis=1
+            self,
+            lambda p: credible_interval(family.moments(p)[0], level, family.mean_range(p)),
+            axis=1,
         )
         return lower, upper
 
@@ -238,8 +245,3 @@ class Predictive(PredictiveData):
         With `y`, it also holds `observed_data` and the pointwise `log_likelihood`.
         """
         return assemble(groups.predictive_groups(self, y))
-
-
-def _tails(level: float) -> list[float]:
-    level = check_level(level)
-    return [(1 - level) / 2, (1 + level) / 2]

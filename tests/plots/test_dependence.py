@@ -16,7 +16,7 @@ from bayesnets.plots import partial_dependence
 AWKWARD = r"_$\cost$"  # as mathtext this cannot be drawn
 RNG = np.random.default_rng(0)
 X = RNG.normal(1, 2, (60, 3))
-WEIGHTS = RNG.normal(size=(50, 3, 3))
+WEIGHTS = RNG.normal(size=(100, 3, 3))
 BRIEF = bn.infer.Ensemble(members=2, steps=20)
 
 
@@ -73,6 +73,13 @@ def test_whole_numbers_in_any_container_can_be_set_to_a_fraction(form, column, n
     assert_allclose(ax.lines[0].get_ydata(), expected, atol=1e-5)
     assert ax.get_xlabel() == name
     assert (np.asarray(x) == X.round()).all()
+
+
+def test_an_ensembles_band_is_students():
+    slopes = WEIGHTS[:5, 0, 0]
+    ax = partial_dependence(linear(WEIGHTS[:5, :1]), 0 * X, 0, grid=[0, 1])
+    expected = stats.t.interval(0.9, 4, slopes.mean(), slopes.std(ddof=1) * np.sqrt(1.2))
+    assert_allclose(band_of(ax)[:, 1], expected, atol=1e-5)
 
 
 def test_a_dict_gives_its_tables_columns_and_its_groups():

@@ -13,6 +13,9 @@ from torch.distributions import Distribution, constraints
 Parameters = Mapping[str, np.ndarray]
 """Arrays of shape `(draw, obs, ...)`; float64 by the time a family computes with them."""
 
+Range = tuple[np.ndarray | float, np.ndarray | float]
+"""The least and the largest value: one of each, or one for each row and output."""
+
 
 @dataclass(frozen=True)
 class Family(ABC):
@@ -84,6 +87,10 @@ class Family(ABC):
         """Give each draw's mean and variance; NaN or infinite where they do not exist."""
         distribution = self.distribution(as_tensors(p))
         return distribution.mean.numpy(), distribution.variance.numpy()
+
+    def mean_range(self, p: Parameters) -> Range:
+        """Give the range that no mean of this family can leave."""
+        return -np.inf, np.inf
 
     @abstractmethod
     def sample(self, p: Parameters, rng: np.random.Generator) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy import special
 
-from bayesnets.predictive.families.base import Family, Parameters, as_tensors
+from bayesnets.predictive.families.base import Family, Parameters, Range, as_tensors
 
 
 class ClassFamily(Family):
@@ -29,6 +29,10 @@ class ClassFamily(Family):
     def is_discrete(self, p: Parameters) -> bool:
         """Class codes are whole numbers."""
         return True
+
+    def mean_range(self, p: Parameters) -> Range:
+        """Means are probabilities."""
+        return 0.0, 1.0
 
     def log_prob(self, p: Parameters, y: np.ndarray) -> np.ndarray:
         """Pick out each target's class."""

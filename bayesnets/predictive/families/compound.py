@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from bayesnets.predictive.families.base import Family, Parameters, mixture_moments
+from bayesnets.predictive.families.base import Family, Parameters, Range, mixture_moments
 from bayesnets.predictive.families.classes import Bernoulli, ClassFamily
 
 
@@ -79,6 +79,10 @@ class Compound(Family):
         """Pool the components' by the law of total variance."""
         moments = self.base.moments(_as_draws(p))
         return mixture_moments(*(_by_draw(m, _count(p)).swapaxes(0, 1) for m in moments))
+
+    def mean_range(self, p: Parameters) -> Range:
+        """Ask the base."""
+        return self.base.mean_range(_as_draws(p))
 
     def sample(self, p: Parameters, rng: np.random.Generator) -> np.ndarray:
         """Pick a component for each draw and row."""

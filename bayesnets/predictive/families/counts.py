@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy import special
 
-from bayesnets.predictive.families.base import Family, Parameters, mixture_moments
+from bayesnets.predictive.families.base import Family, Parameters, Range, mixture_moments
 
 
 class CountFamily(Family):
@@ -19,6 +19,10 @@ class CountFamily(Family):
     def is_discrete(self, p: Parameters) -> bool:
         """Counts are whole numbers."""
         return True
+
+    def mean_range(self, p: Parameters) -> Range:
+        """No count is negative."""
+        return 0.0, np.inf
 
     def cdf(self, p: Parameters, y: np.ndarray) -> np.ndarray:
         """Average the draws' distribution functions."""

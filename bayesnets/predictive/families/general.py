@@ -20,6 +20,7 @@ from torch.distributions import Distribution, VonMises, constraints
 from bayesnets.predictive.families.base import (
     Family,
     Parameters,
+    Range,
     as_tensors,
     existing_moments,
     output_dims,
@@ -103,6 +104,22 @@ class General(Family):
         """Ask the distribution's support."""
         support = _support(self._rebuild({name: value[:1, :1] for name, value in p.items()}))
         return support is not None and support.is_discrete
+
+    @_on_cpu()
+    def mean_range(self, p: Parameters) -> Range:
+        """Take the ends of the support, where it has one of each for a target."""
+        support: Any = _support(self._rebuild(p))
+        while hasattr(support, "base_constraint"):
+            support = support.base_constraint
+        if support in (constraints.simplex, constraints.one_hot, constraints.boolean):
+            return 0.0, 1.0
+        shape = self.elements(p) + self.event
+
+        def end(name: str, default: float) -> np.ndarray:
+            value = np.asarray(getattr(support, name, default), float)
+            return np.broadcast_to(value if value.shape in ((), shape) else default, shape)
+
+        return end("lower_bound", -np.inf).min(0), end("upper_bound", np.inf).max(0)
 
     @_on_cpu()
     def has_exact_cdf(self, p: Parameters) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from bayesnets.model import mixtures
-from bayesnets.predictive.families.base import Family, Parameters, find_roots, output_dims
+from bayesnets.predictive.families.base import Family, Parameters, Range, find_roots, output_dims
 
 
 class Mixture(Family):
@@ -97,6 +97,10 @@ class GammaMixture(Mixture):
     name = "gamma_mixture"
     parameters = ("logits", "loc", "scale", "concentration")
     torch_class: ClassVar[Any] = mixtures.GammaMixture
+
+    def mean_range(self, p: Parameters) -> Range:
+        """Every component lies above its `loc`."""
+        return p["loc"].min((0, -1)), np.inf
 
     def noise_cdf(self, p: Parameters, t: np.ndarray) -> np.ndarray:
         """Give P(noise ≤ t)."""
