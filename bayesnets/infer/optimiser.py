@@ -71,6 +71,16 @@ class Objective:
 
         return cls(density, loss, seeks_mode=True)
 
+    def with_shares(self, shares: Tensor) -> "Objective":
+        """Return the one in which each member counts each row so much: ``(members, rows)``."""
+
+        def loss(theta: Tensor, tick: Tick, own: Tensor) -> Tensor:
+            batch = tick.batch._replace(weight=tick.batch.weight * own[tick.batch.row])
+            return self.loss(theta, tick._replace(batch=batch), ())
+
+        members = [padded(own).to(self.density.prior_mean) for own in shares]
+        return replace(self, loss=loss, members=members, held_out=self.held_out or self.loss)
+
 
 @dataclass(frozen=True)
 class Training:
@@ -282,6 +292,12 @@ def with_prior_warmup(loss: Loss, heaviest: float = 30) -> Loss:
         return loss(theta, tick._replace(batch=heavy), member) / factor
 
     return tempered
+
+
+def padded(by_row: Tensor) -> Tensor:
+    """Add rows of zeros up to a power of two, so that growing data rarely change a shape."""
+    more = (1 << (len(by_row) - 1).bit_length()) - len(by_row)
+    return torch.cat([by_row, by_row.new_zeros(more, *by_row.shape[1:])])
 
 
 def ramp(tick: Tick) -> Tensor:

@@ -15,7 +15,9 @@ from bayesnets.infer.method import Method, extension_of, tunes
 from bayesnets.infer.optimiser import Loss, Objective, Training, fit_likelihood
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.start import Start
+from bayesnets.infer.tallies import Reading, reading_of_rows
 from bayesnets.infer.tuning import Tuning
+from bayesnets.infer.tuning.scope import is_settled_by_its_rows
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
 from bayesnets.model.frozen import shared_weights, widening
@@ -31,7 +33,8 @@ from bayesnets.posterior.draws import Draws, FitResult
 from bayesnets.runtime.data import Stream
 from bayesnets.runtime.feed import Tick
 
-# A power of exponential weights. Above one, it makes up for their having to add up.
+# A power of exponential weights. Above one, it makes up for their having to add up. An untuned
+# fit does without that, as uneven rows make its steps noisier.
 _UNEVENNESS = 1.3
 
 
@@ -95,15 +98,34 @@ class Ensemble(Method):
         objective = Objective(
             problem.density,
             self._loss(problem),
-            members=_resample_counts(problem, self.members) if self.bootstrap else None,
             held_out=Objective.mode(problem.density).loss,
             seeks_mode=tunes(self) and not self.adversarial,
         )
+        if self.bootstrap:
+            objective = objective.with_shares(_resample_counts(problem, self.members))
         tuning = (Tuning.of if tunes(self) else Tuning)(problem, objective, Training.of(self))
-        shares = _shares(problem, self.members) if tuning.score and not self.bootstrap else None
-        thetas, history = tuning.minimise(problem.starts(self.members), shares)
+        thetas, history = tuning.minimise(problem.starts(self.members), self._shares(tuning))
         check_members(problem, thetas, history)
         return collect.from_vectors(problem, problem.density, thetas, history)
+
+    def _shares(self, tuning: Tuning) -> Tensor | None:
+        """Deal each row out unevenly, ``(members, rows)``: a Bayesian bootstrap (Rubin, 1981).
+
+        Members would otherwise all find the same function, and share the error that the rows' noise
+        gave it: under a prior that suits a small table, and also if the rows are many.
+        """
+        problem = tuning.problem
+        if self.bootstrap or not tunes(self):
+            return None
+        if not (tuning.score or is_settled_by_its_rows(problem, self.steps, self.batch_size)):
+            return None
+        noise = (problem.seed / "shares").normal(self.members, len(problem.data), like=problem.rows)
+        shares = (-log_ndtr(noise)) ** (_UNEVENNESS if tuning.score else 1)
+        shares, rows = shares / shares.mean(0), problem.data.everything()
+        if tuning.score or reading_of_rows(rows) is not Reading.TALLIES:
+            return shares
+        # The shares of the observations that a row tallies would average out.
+        return 1 + (shares - 1) * rows.weight.clamp(min=1).rsqrt()
 
     def _loss(self, problem: Problem) -> Loss:
         density = problem.density
@@ -114,10 +136,8 @@ class Ensemble(Method):
                 return (batch.weight * _brier_by_row(replay.observation)).sum()
             return -density.log_likelihood(replay, batch)
 
-        def loss(theta: Tensor, tick: Tick, counts: Any) -> Tensor:
+        def loss(theta: Tensor, tick: Tick, _: Any) -> Tensor:
             batch = tick.batch
-            if self.bootstrap:
-                batch = batch._replace(weight=batch.weight * counts[batch.row])
             if self.adversarial:
                 features = [t.detach().requires_grad_() for t in _floats(batch.x)]
                 batch = batch._replace(x=_with_floats(batch.x, features))
@@ -161,27 +181,14 @@ def _brier_by_row(observation: Observation) -> Tensor:
     return observation.weighted(errors).reshape(len(y), -1).sum(1)
 
 
-def _shares(problem: Problem, members: int) -> Tensor:
-    """Deal each row out unevenly, shape ``(members, rows)``: a Bayesian bootstrap (Rubin, 1981).
-
-    Under a prior that suits a small table, members would otherwise all find the same function.
-    """
-    noise = (problem.seed / "shares").normal(members, len(problem.data), like=problem.rows)
-    shares = (-log_ndtr(noise)) ** _UNEVENNESS
-    return shares / shares.mean(0)
-
-
-def _resample_counts(problem: Problem, members: int) -> list[Tensor]:
+def _resample_counts(problem: Problem, members: int) -> Tensor:
     """Return how often each row occurs in each member's resample."""
     if isinstance(problem.data, Stream):
         raise ValueError("bootstrap must tell rows apart, which a DataLoader hides. Pass arrays.")
-    n, like = len(problem.data), problem.density.prior_mean
-    capacity = 1 << (n - 1).bit_length()  # so that growing data rarely changes the shape
+    n = len(problem.data)
     generators = [(problem.seed / "bootstrap" / m).generator() for m in range(members)]
-    return [
-        torch.randint(n, (n,), generator=g).bincount(minlength=capacity).to(like)
-        for g in generators
-    ]
+    resamples = [torch.randint(n, (n,), generator=g) for g in generators]
+    return torch.stack([rows.bincount(minlength=n) for rows in resamples])
 
 
 def _floats(x: Inputs) -> list[Tensor]:

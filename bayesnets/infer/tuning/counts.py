@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributions import NegativeBinomial, Poisson
 
-from bayesnets.infer.tuning.scores import Averages, Score, TemperedDiscrete, padded
+from bayesnets.infer.optimiser import padded
+from bayesnets.infer.tuning.scores import Averages, Score, TemperedDiscrete
 from bayesnets.model.observation import Observation
 from bayesnets.posterior.checks.report import Finding
 

@@ -106,9 +106,10 @@ class Tuning:
         return self.weight * self.rebound
 
     def minimise(self, starts: Sequence[Tensor], shares: Tensor | None = None) -> Trained:
-        """Train from each start. A tuned member counts each row by its ``shares``, if given."""
+        """Train from each start. A member counts each row by its ``shares``, if given."""
         problem, objective, training = self.problem, self.objective, self.training
         if not self.score:
+            objective = objective if shares is None else objective.with_shares(shares)
             return minimise(problem, objective, starts, training)
         pace = _pace_of(problem, objective, starts[0], training)
         pace = pace if training.steps else pace._replace(steps=round(_LENGTH * pace.steps))

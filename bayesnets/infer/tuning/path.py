@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bayesnets.infer.optimiser import AdamState, Objective, Pace, adam, cosine, ramp
+from bayesnets.infer.optimiser import AdamState, Objective, Pace, adam, cosine, padded, ramp
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning.decay import decayed
-from bayesnets.infer.tuning.scores import Score, padded
+from bayesnets.infer.tuning.scores import Score
 from bayesnets.model.density import RescoredBatch
 from bayesnets.model.observation import Observation
 from bayesnets.runtime.feed import Step, Tick

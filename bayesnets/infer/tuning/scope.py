@@ -38,6 +38,7 @@ _MOST_TARGETS = 2**18  # tuning keeps sums for each
 _FEWEST_EPOCHS = 15  # with fewer, the folds' first look would come before they saw every row
 # With more rows than the first, a network seldom overfits, and past the second it cannot.
 _SMALL_ROWS_PER_WEIGHT, _MOST_ROWS_PER_WEIGHT = 3, 20
+_SPARE_ROWS_PER_WEIGHT = 2  # with fewer, a fit depends much on where it began
 _FEWEST_FOR_A_TRIAL = 500  # rows, and weights
 _CONTINUOUS: set[type] = {
     likelihoods.Gaussian,
@@ -70,6 +71,16 @@ def needs_a_trial(problem: Problem, steps: int | None, batch_size: int | None) -
         return False
     is_a_sample = reading_of_rows(problem.data.rows) is not Reading.TALLIES
     return is_a_sample and not is_tunable(problem, steps, batch_size)
+
+
+def is_settled_by_its_rows(problem: Problem, steps: int | None, batch_size: int | None) -> bool:
+    """Tell whether such a run is ours to shape, on a table with rows to spare for each weight."""
+    density, data = problem.density, problem.data
+    if not (isinstance(data, Table) and _has_time(problem, steps, batch_size)):
+        return False
+    is_long = len(data) >= _SPARE_ROWS_PER_WEIGHT * _weights(density)
+    is_ours = _is_ours(problem.function, density, problem.start)
+    return is_long and is_ours and not problem.model.structure.convolves
 
 
 def _has_time(problem: Problem, steps: int | None, batch_size: int | None) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import StudentT
 from torch.nn.functional import one_hot
 
+from bayesnets.infer.optimiser import padded
 from bayesnets.infer.tuning.head import Restraint
 from bayesnets.model.observation import Observation
 from bayesnets.posterior.checks.report import Finding
@@ -297,9 +298,3 @@ def scarcity(rows: int) -> float:
 def pooled_share(rows: int) -> float:
     """Return the share of each row's squared residual that is taken from all the rows."""
     return scarcity(rows) * _POOLED_ROWS / (_POOLED_ROWS + rows)
-
-
-def padded(by_row: Tensor) -> Tensor:
-    """Add rows of zeros up to a power of two, so that growing data rarely change a shape."""
-    more = (1 << (len(by_row) - 1).bit_length()) - len(by_row)
-    return torch.cat([by_row, by_row.new_zeros(more, *by_row.shape[1:])])

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bayesnets.infer.tuning.scores import Averages, MeanAndNoise, padded, pooled_share
+from bayesnets.infer.optimiser import padded
+from bayesnets.infer.tuning.scores import Averages, MeanAndNoise, pooled_share
 from bayesnets.model.observation import Observation
 from bayesnets.runtime.seeds import Seed
 
