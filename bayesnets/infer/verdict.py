@@ -16,13 +16,13 @@ from bayesnets.infer.copies import (
     sample_by_weight,
 )
 from bayesnets.infer.method import Method
+from bayesnets.infer.overfitting import check_overfitting
 from bayesnets.infer.precision import advice_on_precision, check_rare_events
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.raw_inputs import check_raw_inputs
 from bayesnets.infer.tallies import spelled_out
 from bayesnets.infer.unbridled import check_unbridled, check_unmeasured_noise
 from bayesnets.infer.whitening import OTHER_MODES
-from bayesnets.infer.wide_rows import check_wide_rows
 from bayesnets.model.inputs import Batch
 from bayesnets.model.symmetry import frozen_weights, is_network
 from bayesnets.nn.bnn import BNN
@@ -148,7 +148,7 @@ def _on_training_rows(problem: Problem, method: Method, result: FitResult) -> li
         if explores not in _EXPLORE_THE_WEIGHTS:
             findings += collapse.check_confidence(seen, is_held_out, is_repeated)
     if not any(finding.problem for finding in findings):
-        findings += check_wide_rows(problem, method, seen)
+        findings += check_overfitting(problem, method, seen)
     return findings
 
 

@@ -95,10 +95,11 @@ class Ensemble(Method):
             return _combine(problem, self.networks)
         if self.prior_scale and problem.start.is_trained:
             raise ValueError("Prior functions are drawn like untrained weights: leave out init.")
-        objective = Objective(
-            problem.density,
-            self._loss(problem),
-            held_out=Objective.mode(problem.density).loss,
+        mode = Objective.mode(problem.density)
+        objective = replace(
+            mode,
+            loss=self._own_loss(problem) or mode.loss,  # whose compiled step a trial can share
+            held_out=mode.loss,
             seeks_mode=tunes(self) and not self.adversarial,
         )
         if self.bootstrap:
@@ -127,7 +128,9 @@ class Ensemble(Method):
         # The shares of the observations that a row tallies would average out.
         return 1 + (shares - 1) * rows.weight.clamp(min=1).rsqrt()
 
-    def _loss(self, problem: Problem) -> Loss:
+    def _own_loss(self, problem: Problem) -> Loss | None:
+        if self.loss == "nll" and not self.adversarial:
+            return None
         density = problem.density
         reach = _feature_ranges(problem) if self.adversarial else []
 

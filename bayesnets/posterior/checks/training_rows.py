@@ -159,18 +159,24 @@ class TrainingRows:
         return self.weights_per_row >= 1 and self.has_rival
 
     @cached_property
-    def follows_noise(self) -> bool:
-        """Whether the residuals of all the rows show that. It needs no rival to be as good."""
+    def neighbour_correlation(self) -> float:
+        """That of the residuals of all the rows; 0 if they are too many, or it may be chance."""
         if not isinstance(self.data, Table) or len(self.data) > MOST_MEMORISED:
-            return False
+            return 0
         rows = self.data.rows.take(self.data.rows.weight > 0)
         whole = TrainingRows(self.model, self.result, rows, self.data, share=1, draws=6)
-        residuals, limit = np.nan_to_num(whole.y - whole.mean), _FOLLOWING_LABELS
+        residuals = np.nan_to_num(whole.y - whole.mean)
         if not isinstance(self.family, ClassFamily):  # a few wild rows must not decide
             usual = 1.48 * np.median(np.abs(residuals), 0).clip(1e-30)
-            residuals, limit = (residuals / usual).clip(-3, 3), _FOLLOWING_NUMBERS
+            residuals = (residuals / usual).clip(-3, 3)
         correlation = neighbour_correlation(columns_of(rows.x), torch.from_numpy(residuals))
-        return correlation < min(limit, -3 * math.sqrt(2 / len(residuals)))
+        return correlation if correlation < -3 * math.sqrt(2 / len(residuals)) else 0
+
+    @property
+    def follows_noise(self) -> bool:
+        """Whether that correlation is strong. It needs no rival to be as good."""
+        limit = _FOLLOWING_LABELS if isinstance(self.family, ClassFamily) else _FOLLOWING_NUMBERS
+        return self.neighbour_correlation < limit
 
     @cached_property
     def has_rival(self) -> bool:

@@ -1,0 +1,77 @@
+"""Untuned networks on thousands of rows, where a kernel on a few of them is too weak a rival."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import special, stats
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import bayesnets as bn
+from tests.problems import fit, seeded
+
+ROWS, SHOPS = 3000, 400
+
+
+class ByShop(nn.Module):
+    """Reads the shop from a dict's integers, or from a table's last column."""
+
+    def __init__(self, count=SHOPS, width=64):
+        super().__init__()
+        self.shop, self.net = nn.Embedding(count, 8), bn.nn.MLP(12, (width, width), 1)
+
+    def forward(self, x):
+        x, shop = (x["x"], x["shop"]) if isinstance(x, dict) else (x[:, :4], x[:, 4].long())
+        return self.net(torch.cat([x, self.shop(shop)], 1))
+
+
+def shops(count=SHOPS):
+    rng = np.random.default_rng(0)
+    x, shop = rng.normal(size=(2 * ROWS, 4)), rng.integers(count, size=2 * ROWS)
+    signal = np.sin(2 * x[:, 0]) + 0.5 * rng.normal(size=count)[shop]
+    numbers = signal + 0.35 * rng.normal(size=len(x))
+    labels = rng.random(len(x)) < special.expit(2 * signal)
+    return [torch.tensor(a).float() for a in (np.c_[x, shop], numbers, labels)]
+
+
+def with_integers(x):
+    return [{"x": rows[:, :4], "shop": rows[:, 4].long()} for rows in x.split(ROWS)]
+
+
+def warned(likelihood, *data, method):
+    model = bn.BNN(seeded(ByShop), likelihood, bn.nn.NormalPrior(1.0))
+    with pytest.warns(bn.errors.ConvergenceWarning, match="by heart.*in a trial"):
+        return bn.fit(model, *data, method=method, seed=0, progress=False)
+
+
+def coverage(posterior, x, y):
+    lower, upper = posterior.predict(x[ROWS:]).interval(0.9)
+    return np.mean((lower <= y[ROWS:].numpy()) & (y[ROWS:].numpy() <= upper))
+
+
+@pytest.mark.parametrize("method", ["auto", "swag"])
+def test_codes_in_a_column_do_not_hide_a_collapsed_noise(method):
+    x, y, _ = shops()
+    assert coverage(warned(bn.nn.Gaussian(), x[:ROWS], y[:ROWS], method=method), x, y) < 0.8
+
+
+def test_nor_does_a_loader():
+    x, y, _ = shops()
+    loader = DataLoader(TensorDataset(x[:ROWS], y[:ROWS]), batch_size=128)
+    assert coverage(warned(bn.nn.Gaussian(), loader, method="map"), x, y) < 0.8
+
+
+def test_a_classifier_of_integers_is_tried_without_a_kernel():
+    x, _, y = shops()
+    old, new = with_integers(x)
+    posterior = warned(bn.nn.Bernoulli(), old, y[:ROWS], method="map")
+    assert posterior.predict(new).log_prob(y[ROWS:]).mean() < np.log(0.5)
+
+
+def test_a_sound_embedding_is_cleared_by_its_trial():
+    x, y, _ = shops(20)
+    model = bn.BNN(seeded(ByShop, 20, 16), bn.nn.Gaussian(), bn.nn.NormalPrior())
+    old, new = with_integers(x)
+    posterior = fit(model, old, y[:ROWS], method="map")
+    assert posterior.check().table.ok["overfitting in a trial"]
+    assert posterior.predict(new).log_prob(y[ROWS:]).mean() > -stats.norm(0, 0.35).entropy() - 0.1
