@@ -7,6 +7,7 @@ import numpy as np
 import pyro
 import pytest
 import torch
+from scipy import special
 from sklearn.datasets import make_blobs
 from torch import nn
 
@@ -368,3 +369,16 @@ def test_a_thousand_classes_stay_compact(tmp_path):
             y.repeat(9),
             method=Laplace(structure="full", curvature="gauss-newton"),
         )
+
+
+@pytest.mark.parametrize("rows", [600, 15_000], ids=["tuned", "with rows to spare"])
+def test_a_medium_classifier_covers_the_true_probability(rows):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(rows + 1000, 8)).astype(np.float32)
+    truth = special.expit(x @ np.linspace(-1, 1, 8))
+    y = (rng.random(len(x)) < truth).astype(np.float32)
+    model, truth = bn.BNN(bn.nn.MLP(8, (64, 64), 1), bn.nn.Bernoulli()), truth[rows:]
+    pred = bn.fit(model, x[:rows], y[:rows], method="laplace", seed=0).predict(x[rows:])
+    lower, upper = pred.mean_interval(0.9)
+    assert np.mean((lower <= truth) & (truth <= upper)) > 0.8
+    assert pred.draw_means.var(0).mean() < 4 * np.mean((pred.mean - truth) ** 2)

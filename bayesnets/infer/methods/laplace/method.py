@@ -20,6 +20,7 @@ from bayesnets.infer.methods.laplace.prior_floor import floored, within_held_out
 from bayesnets.infer.optimiser import Objective, Trained, Training, fit_likelihood
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning import Tuning
+from bayesnets.infer.tuning.scope import is_settled_by_its_rows, is_tunable
 from bayesnets.model.density import Density
 from bayesnets.model.shortcuts import agree
 from bayesnets.model.sites import is_unconstrained
@@ -45,8 +46,8 @@ class Laplace(Method):
     ----------
     bayesian, weights
         Which are uncertain, under either name: ``"all"``, ``"last"`` for the last layer, or a list
-        of names as in ``BNN``. ``"auto"`` takes all of a small network, as much of a medium one
-        for regression as is cheap, and else the last layer.
+        of names as in ``BNN``. ``"auto"`` takes all of a small network, as much of a medium one as
+        is cheap, unless it is a classifier that may overfit, and else the last layer.
     structure
         ``"full"``, ``"diagonal"`` or ``"kronecker"``, which is diagonal in whatever is not a linear
         or convolutional layer. ``"auto"`` is full for up to 2,048 weights or training targets, and
@@ -126,8 +127,8 @@ class Laplace(Method):
         (start,) = problem.starts(1)
         latents = problem.density.names(lambda site: site.is_latent)
         anatomy = _anatomy(problem, start, latents)
-        rows = len(problem.data)
-        chosen = choose_sites(anatomy, self.weights, self.structure, rows, self.linearised)
+        rows, may_go_deep = len(problem.data), self._may_go_deep(problem, anatomy)
+        chosen = choose_sites(anatomy, self.weights, self.structure, rows, may_go_deep)
         if problem.start.is_trained and not self.steps:
             problem = problem.with_only(chosen)
         anatomy = _anatomy(problem, start, chosen)
@@ -178,6 +179,15 @@ class Laplace(Method):
             "prior_precision_factor": float(factors[0].exp()),
         }
         return replace(result, info=info)
+
+    def _may_go_deep(self, problem: Problem, anatomy: Anatomy) -> bool:
+        """A classifier that passes through its rows would then be far too unsure, even of those."""
+        if not (self.linearised and isinstance(anatomy.fisher.family, ClassFamily)):
+            return self.linearised
+        run = problem, self.steps, self.batch_size
+        is_restrained = tunes(self) and (is_tunable(*run) or is_settled_by_its_rows(*run))
+        # Convolutions would predict ten times as slowly, and spread no further.
+        return is_restrained and not problem.model.structure.convolves
 
     def _share_to_keep(self, density: Density, tuning: Tuning) -> float:
         """Keeping less leaves a good classifier underconfident, and more an overfitted one sure."""

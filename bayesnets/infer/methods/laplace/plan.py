@@ -7,7 +7,6 @@ from bayesnets.infer.methods.laplace.anatomy import Anatomy, sites_of
 from bayesnets.infer.methods.laplace.taps import Layer
 from bayesnets.limits import check_fits
 from bayesnets.nn.selection import select_weights
-from bayesnets.predictive.families import ClassFamily
 
 # Defaults stay within these limits.
 _DENSE_SIDE, _DENSE_NUMBERS, _DENSE_WORK = 2048, 2**24, 2e11  # for the full curvature
@@ -17,31 +16,32 @@ _ROW_GRADIENTS = 2**26  # targets times the weights that have no Kronecker facto
 
 
 def choose_sites(
-    anatomy: Anatomy, weights: str | Sequence[str], structure: str, rows: int, linearised: bool
+    anatomy: Anatomy, weights: str | Sequence[str], structure: str, rows: int, may_go_deep: bool
 ) -> list[str]:
-    """Return the uncertain sites. The likelihood's own, such as the noise, always are."""
+    """Return the uncertain sites. The likelihood's own, such as the noise, always are.
+
+    Without ``may_go_deep``, the default for a network that is not small is its last layer.
+    """
     sites = anatomy.density.sites
     of_modules = [name for name, site in sites.items() if site.is_weight]
     if weights == "all" or (weights == "auto" and not of_modules):
         return list(sites)
     if weights == "auto":
-        chosen = _default_sites(anatomy, structure, rows, linearised)
+        chosen = _default_sites(anatomy, structure, rows, may_go_deep)
     else:
         chosen = anatomy.last if weights == "last" else select_weights(list(sites), weights)
     return [name for name in sites if name in chosen or (of_modules and name not in of_modules)]
 
 
 def _default_sites(
-    anatomy: Anatomy, structure: str, rows: int, linearised: bool
+    anatomy: Anatomy, structure: str, rows: int, may_go_deep: bool
 ) -> Collection[str]:
     """Take as many as will serve, since a last layer shows little of the doubt about a mean."""
     density = anatomy.density
     if density.size <= _DENSE_SIDE or structure in ("full", "diagonal"):
         most = _ALL_WEIGHTS if structure == "diagonal" else 2 * _DENSE_SIDE
         return density.sites if density.size <= most else anatomy.last
-    # A large classifier that is uncertain throughout is far too unsure of its own training rows.
-    is_classifier = isinstance(anatomy.fisher.family, ClassFamily)
-    if density.size > _ALL_WEIGHTS or is_classifier or not linearised:
+    if density.size > _ALL_WEIGHTS or not may_go_deep:
         return anatomy.last
     factored = {name for layer in _modest(anatomy) for name in sites_of(layer)}
     matrices = density.names(lambda site: site.is_weight and len(site.shape) > 1)
