@@ -21,6 +21,7 @@ from bayesnets.infer.precision import advice_on_precision, check_rare_events
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.raw_inputs import check_raw_inputs
 from bayesnets.infer.tallies import spelled_out
+from bayesnets.infer.tuning.final import DOUBTED_LABELS
 from bayesnets.infer.unbridled import check_unbridled, check_unmeasured_noise
 from bayesnets.infer.whitening import OTHER_MODES
 from bayesnets.model.inputs import Batch
@@ -146,7 +147,8 @@ def _on_training_rows(problem: Problem, method: Method, result: FitResult) -> li
             if not any(finding.problem for finding in found):
                 findings += collapse.check_residuals(seen, is_held_out)
         if explores not in _EXPLORE_THE_WEIGHTS:
-            findings += collapse.check_confidence(seen, is_held_out, is_repeated)
+            folds = problem.settled.get(DOUBTED_LABELS, 1)
+            findings += collapse.check_confidence(seen, is_held_out, is_repeated, folds)
     if not any(finding.problem for finding in findings):
         findings += check_overfitting(problem, method, seen)
     return findings

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import special, stats
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -75,3 +76,15 @@ def test_a_sound_embedding_is_cleared_by_its_trial():
     posterior = fit(model, old, y[:ROWS], method="map")
     assert posterior.check().table.ok["overfitting in a trial"]
     assert posterior.predict(new).log_prob(y[ROWS:]).mean() > -stats.norm(0, 0.35).entropy() - 0.1
+
+
+def test_a_tuned_classifier_that_beats_the_kernel_is_cleared_by_its_folds():
+    x, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(y))
+    x, y = x[order].astype("float32") / 16, y[order]
+    model = bn.BNN(seeded(bn.nn.MLP, 64, (64, 64), 10), bn.nn.Categorical())
+    posterior = fit(model, x[:1078], y[:1078], method="laplace")
+    probs = posterior.predict(x[1078:]).probs
+    error = np.mean(probs.argmax(1) != y[1078:])
+    assert error < 1 - probs.max(1).mean()
+    assert posterior.info["held_out_labels_doubted"] == pytest.approx(error, abs=0.04)

@@ -27,13 +27,15 @@ from bayesnets.infer.tuning.head import shift_to
 from bayesnets.infer.tuning.path import ARRIVAL, Path, rescored, states_at, step_along
 from bayesnets.infer.tuning.plane import INPUT_SPREAD
 from bayesnets.infer.tuning.rehearsal import FOLDS, check_replicates, rehearse
-from bayesnets.infer.tuning.scope import first_score, is_tunable
+from bayesnets.infer.tuning.scope import first_score, has_classes, is_tunable
 from bayesnets.infer.tuning.scores import MeanAndNoise, Score
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.selection import embeddings_of
 
 _LENGTH = 0.6  # of the run, as a share of an untuned fit's
 _EMBEDDINGS_LR = 0.04
+# The share of held-out labels that the folds gave less than even odds: at least their error rate.
+DOUBTED_LABELS = "held_out_labels_doubted"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ class Tuning:
             pace = pace._replace(peak=min(pace.peak, default_lr(problem)))
         weight, averages = rehearse(problem, objective, score, pace, starts, lag)
         problem.settled["data_weight"] = weight
+        if has_classes(problem.function):
+            doubted = averages.mean((averages.held_out < 0.5).double())
+            problem.settled[DOUBTED_LABELS] = float(doubted.mean())
         problem.note(*score.findings(averages), *check_replicates(problem, score, averages))
         if score.has_residuals and (factor := optimism(problem)) > 1:
             held_out, in_sample = factor * averages.held_out, factor * averages.in_sample

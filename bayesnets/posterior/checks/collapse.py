@@ -199,21 +199,29 @@ def check_dispersion(seen: TrainingRows) -> list[Finding]:
     return [Finding.at_most("dispersion of the counts", terms.mean(), limit, trouble)]
 
 
-def check_confidence(seen: TrainingRows, is_held_out: bool, is_repeated: bool) -> list[Finding]:
-    """See whether a classifier is sure of rows on which a simple model often errs."""
+def check_confidence(
+    seen: TrainingRows, is_held_out: bool, is_repeated: bool, error_in_folds: float
+) -> list[Finding]:
+    """See whether a classifier is sure of rows on which a simple model often errs.
+
+    Its own folds may show that it errs less. On few rows they are not believed, as the prior was
+    shaped on those same rows.
+    """
     if not (isinstance(seen.family, ClassFamily) and seen.may_memorise):
         return []
     probs, y, left_out = map(seen.by_class, (seen.mean, seen.y, seen.y - seen.rival_errors))
     weight = (y * seen.tilt).sum(-1)
     claimed = np.average(1 - probs.max(-1), weights=weight)
     rival = np.average(y.argmax(-1) != (left_out * seen.tilt).argmax(-1), weights=weight)
+    # The many light rows would hide from the residuals that the few heavy ones were followed.
+    is_hidden = is_repeated or seen.is_tilted
+    if seen.share < 1 and not is_hidden:
+        rival = min(rival, error_in_folds)
     effective_rows = len(y) * weight.mean() ** 2 / np.square(weight).mean()
     # A handful of rows in a class is no excuse for being sure of it.
     chance = min(2.5 * math.sqrt(rival * (1 - rival) / effective_rows), 0.2)
     lenient = max(chance, 0.45 * rival) if seen.share >= 0.25 else math.inf
     strict = lenient if is_held_out else chance
-    # The many light rows would hide from the residuals that the few heavy ones were followed.
-    is_hidden = is_repeated or seen.is_tilted
     if not (is_hidden or is_held_out):
         strict /= 2  # the residuals must then say so too, and they come from all the rows
     limit = strict if is_hidden else _limit(seen, rival - claimed, strict, lenient)
