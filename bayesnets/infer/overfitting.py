@@ -20,6 +20,7 @@ from bayesnets.model.inputs import row_size
 from bayesnets.model.symmetry import is_deep
 from bayesnets.posterior.checks.report import Finding
 from bayesnets.posterior.checks.training_rows import TrainingRows, flat, is_table
+from bayesnets.predictive.families import CountFamily
 from bayesnets.runtime.data import Table
 
 _MOST_COLUMNS, _FEWEST_ROWS = 2000, 500
@@ -30,7 +31,9 @@ _HINT = -0.07
 # The variance that a fit claims, over that error. The trial trains a mode, so it says less of a fit
 # that is no mode, or whose noise is set by the evidence.
 _SUSPECT_IN_A_MODE, _SUSPECT = 0.8, 0.2
-_MOST_RISE = 0.2  # half of the rows are overfitted about twice as much as all
+# Half of the rows are overfitted about twice as much as all. Fits with dropout, which the trial
+# lacks, and fits of counts were seen to cover well up to the second.
+_MOST_RISE, _LENIENT = 0.2, 0.6
 
 
 def check_overfitting(problem: Problem, method: Method, seen: TrainingRows) -> list[Finding]:
@@ -53,7 +56,9 @@ def check_overfitting(problem: Problem, method: Method, seen: TrainingRows) -> l
         "ones: in a trial on half of them, the loss on the others rose as it trained. Pass "
         "validation rows, or state no prior or steps and use method='ensemble', which tunes one."
     )
-    return [Finding.at_most("overfitting in a trial", rise, _MOST_RISE, trouble)]
+    is_lenient = seen.result.method == "dropout" or isinstance(seen.family, CountFamily)
+    limit = _LENIENT if is_lenient else _MOST_RISE
+    return [Finding.at_most("overfitting in a trial", rise, limit, trouble)]
 
 
 def _suits_a_trial(problem: Problem, seen: TrainingRows) -> bool:

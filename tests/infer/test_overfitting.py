@@ -88,3 +88,15 @@ def test_a_tuned_classifier_that_beats_the_kernel_is_cleared_by_its_folds():
     error = np.mean(probs.argmax(1) != y[1078:])
     assert error < 1 - probs.max(1).mean()
     assert posterior.info["held_out_labels_doubted"] == pytest.approx(error, abs=0.04)
+
+
+@pytest.mark.parametrize("method", ["dropout", "ensemble"])
+def test_counts_that_cover_are_allowed_a_larger_rise(method):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(ROWS + 2000, 20)).astype("float32")
+    signal = np.abs(x[:, 0]) + (x[:, 1] > 0) * x[:, 2]
+    y = torch.tensor(rng.poisson(np.exp(0.52 + 0.6 * signal) * rng.gamma(3, 1 / 3, len(x)))).float()
+    model = bn.BNN(seeded(bn.nn.MLP, 20, (8,), 1, dropout=0.05), bn.nn.NegativeBinomial())
+    posterior = fit(model, x[:1000], y[:1000], method=method, tune=False)
+    assert posterior.check().table.value["overfitting in a trial"] > 0.2
+    assert coverage(posterior, x, y) > 0.88
