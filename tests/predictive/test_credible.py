@@ -59,6 +59,7 @@ def gamma_mixture(z):
         (lambda z: dist.Beta(z.exp(), (-z).exp()), 0, 1),
         (lambda z: dist.Binomial(torch.tensor([3.0, 20.0]), logits=z), 0, [3, 20]),
         (lambda z: dist.Dirichlet(torch.stack([z, -z], -1).exp()), 0, 1),
+        (lambda z: dist.Multinomial(5, logits=torch.stack([z, -z], -1)), 0, 5),
         (gamma_mixture, 0, np.inf),
     ],
 )

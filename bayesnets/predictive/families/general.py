@@ -119,7 +119,8 @@ class General(Family):
             value = np.asarray(getattr(support, name, default), float)
             return np.broadcast_to(value if value.shape in ((), shape) else default, shape)
 
-        return end("lower_bound", -np.inf).min(0), end("upper_bound", np.inf).max(0)
+        least = 0 if isinstance(support, constraints.multinomial) else -np.inf
+        return end("lower_bound", least).min(0), end("upper_bound", np.inf).max(0)
 
     @_on_cpu()
     def has_exact_cdf(self, p: Parameters) -> bool:
