@@ -21,6 +21,7 @@ from bayesnets.infer.admission import (
 from bayesnets.infer.centring import fine_tunes, with_centres
 from bayesnets.infer.choice import Choice
 from bayesnets.infer.empirical_bayes import with_points_held
+from bayesnets.infer.gradients import check_gradients
 from bayesnets.infer.identity import identity_of
 from bayesnets.infer.last_layer import LastLayer
 from bayesnets.infer.method import Method, extension_of, stated_method
@@ -136,7 +137,8 @@ def fit(
     Warns
     -----
     bayesnets.errors.ConvergenceWarning
-        Once, with every problem that ``Posterior.check`` reports.
+        Once, with every problem that ``Posterior.check`` reports. A gradient that misses a site is
+        told apart, before the run.
 
     Examples
     --------
@@ -214,6 +216,8 @@ def fit(
         few = next(data.sweep(size))
         check_logits(bound, few.x, few.y)
         units.check(bound, data, size)
+        early = check_gradients(bound, method, data, few)
+        warn_of_problems(early, is_final=False)  # such a fit may take long, and all in vain
         runner = Runner(data, root, engine, progress, journal, refitting=start.is_warm)
         narrow = last.narrowed if last else None
         problem = Problem(centred, bound, data, runner, root, start, held_out, tune, narrow)
@@ -239,7 +243,8 @@ def fit(
     named["findings"] = [*check_rounding(bound, call, result), *result.findings]
     named |= {"extension": extension, "outline": outline_of(bound, call)}
     result = units.undone(replace(result, **named), data)
-    warn_of_problems(result)
+    warn_of_problems(result.findings)
+    result = replace(result, findings=[*early, *result.findings])
     return Posterior(model, result, bound if units is plain else bound.device)
 
 

@@ -1,6 +1,8 @@
 """Examine a finished fit while its training rows are at hand, at a small share of its cost."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,10 +94,11 @@ def examined(problem: Problem, method: Method, result: FitResult, whole: Problem
     return replace(result, findings=findings)
 
 
-def warn_of_problems(result: FitResult) -> None:
+def warn_of_problems(findings: Iterable[Any], is_final: bool = True) -> None:
     """Raise one warning for all that is wrong."""
-    if problems := Report(Finding(*finding) for finding in result.findings).problems:
-        warn("\n".join([*problems, "posterior.check() has the figures."]), ConvergenceWarning)
+    if problems := Report(Finding(*finding) for finding in findings).problems:
+        figures = ["posterior.check() has the figures."] if is_final else []
+        warn("\n".join([*problems, *figures]), ConvergenceWarning)
 
 
 def _seen_of(problem: Problem, result: FitResult) -> tuple[TrainingRows, bool]:
