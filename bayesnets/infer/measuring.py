@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnets.errors import warn
+from bayesnets.infer.offsets import Offsets
 from bayesnets.model.inputs import Batch, parts
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.likelihoods import Bernoulli, Categorical, NegativeBinomial, Poisson, StudentT
@@ -20,7 +21,7 @@ _READS_INDICES = {"long", "int", "embedding", "embedding_bag", "one_hot"}
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
-def units_of(model: BNN, batches: Iterable[Batch], calls: set[str]) -> Units:
+def units_of(model: BNN, batches: Iterable[Batch], calls: set[str], offsets: Offsets) -> Units:
     """Return the units of some float64 rows. ``calls`` are the torch functions of the network."""
     kept = _spread_over(batches)
     named = [batch.x if isinstance(batch.x, dict) else {"": batch.x} for batch in kept]
@@ -33,6 +34,7 @@ def units_of(model: BNN, batches: Iterable[Batch], calls: set[str]) -> Units:
         axis = _feature_axis(model.net, pieces[0])
         inputs[key] = _unit(pieces, weights, axis, partial(_of_input, may_index))
     target = _target_unit(model.likelihood, [batch.y for batch in kept], weights)
+    inputs = offsets.kept_in(inputs, target)
     needs_float64 = any(map(_outgrows_float32, [*inputs.values(), *([target] if target else [])]))
     if needs_float64 and "float" in calls:
         warn(

@@ -14,12 +14,14 @@ from torch.distributions import Normal
 
 from bayesnets.infer.measuring import units_of
 from bayesnets.infer.method import Method
+from bayesnets.infer.offsets import OUTPUT, Offsets
 from bayesnets.infer.start import Start
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.far_points import at_far_points
 from bayesnets.model.general.arguments import Call
 from bayesnets.model.inputs import Batch, Schema, as_tensor, count_rows
 from bayesnets.model.reading import Reading
+from bayesnets.model.replay import deterministic
 from bayesnets.nn.bnn import BNN
 from bayesnets.nn.likelihoods import NOISE
 from bayesnets.nn.units import LOCATION_AND_SCALE, RESCALED, Units, with_likelihood
@@ -166,8 +168,8 @@ def rescaling_of(
         previous = replace(previous, extension=inherited["of"])
         previous = _with_noise_times(previous, 1 / units.target.scale) if units.target else previous
     else:
-        schema, calls = _reading_of(model, x)
-        units = units_of(model, batches(schema), calls)
+        schema, calls, offsets = _reading_of(model, x)
+        units = units_of(model, batches(schema), calls, offsets)
     if units.target and (noise := getattr(likelihood := model.likelihood, "scale", None)):
         scale = noise / float(units.target.scale.max())
         model = with_likelihood(model, replace(likelihood, scale=scale))  # type: ignore[type-var]
@@ -175,13 +177,16 @@ def rescaling_of(
     return _Standardising(model, replace(start, previous=previous), schema, units, extent)
 
 
-def _reading_of(model: BNN, x: Any) -> tuple[Schema, set[str]]:
+def _reading_of(model: BNN, x: Any) -> tuple[Schema, set[str], Offsets]:
     """Find which integers are measurements, and what the network calls. Its output may overflow."""
-    blind = with_likelihood(model, lambda output: Normal(output.new_zeros(len(output)), 1.0))
-    reading = Reading(blind, x, None, None, None)
+
+    def blind(output: Tensor) -> Normal:
+        return Normal(deterministic(OUTPUT, output).new_zeros(len(output)), 1.0)
+
+    reading = Reading(with_likelihood(model, blind), x, None, None, None)
     inputs = reading.schema.convert(x, reading.dtype, reading.device)
-    run, _ = reading.discover(inputs, None, reading.largest_batch(inputs, None))
-    return reading.schema, run.provenance.calls
+    run, rows = reading.discover(inputs, None, reading.largest_batch(inputs, None))
+    return reading.schema, run.provenance.calls, Offsets(run, rows.x, reading.dtype)
 
 
 def _in_float64(schema: Schema, x: Any, y: Any) -> Batch:
