@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from bayesnets.errors import warn
+from bayesnets.infer.feasible import may_move, search
 from bayesnets.infer.last_layer import LastLayer
 from bayesnets.infer.method import METHODS, Method
 from bayesnets.infer.start import initial
@@ -17,8 +18,8 @@ from bayesnets.model.general.arguments import Call
 from bayesnets.model.general.bound import GeneralModel, bind
 from bayesnets.model.inputs import Schema
 from bayesnets.model.reading import NOTHING_OBSERVED
-from bayesnets.model.shortcuts import Point, agree
-from bayesnets.model.sites import Role
+from bayesnets.model.shortcuts import FAILURES, Point, agree
+from bayesnets.model.sites import Role, Site
 from bayesnets.model.targets import KnownTargets
 from bayesnets.nn.bnn import BNN
 from bayesnets.posterior.draws import Outline
@@ -30,6 +31,14 @@ _NOT_A_SUM = (
     "prior, a factor or a row's output uses len(x) or x.mean(0)."
 )
 _MAKE_IT_A_SUM = "Compute such numbers beforehand, and keep factors inside the data plate."
+_NOT_FINITE = (
+    "The model's log density is not finite at its starting point. Standardise x and y, and check "
+    "the initial weights and any factors."
+)
+_STATE_A_START = (
+    "If only some values of a site make the data possible, begin at one, with "
+    'pyro.sample(..., infer={"start": value}).'
+)
 
 
 def bind_checked(
@@ -136,15 +145,44 @@ def check_model(model: BoundModel, method: Method, data: Data) -> None:
 
 
 @torch.no_grad()
-def run_every_row(model: BoundModel, data: Data, last: LastLayer | None = None) -> None:
-    """Run the model with all of torch's checks on, which later runs skip."""
+def run_every_row(
+    model: BoundModel, data: Data, last: LastLayer | None = None, may_search: bool = True
+) -> None:
+    """Run the model with all of torch's checks on, which later runs skip.
+
+    If the rows are impossible at the sites' start, it ``may_search`` for another to take its place.
+    """
     density, priors = Density(model), []
     # A slope's random start, times a column in raw units, may overflow. ``last`` watches one pass.
-    with nullcontext() if last else suppress(ValueError):
-        priors = _priors_by_batch(density, initial(density, Seed(0)), data, last)
-    priors = priors or _priors_by_batch(density, density.start, data, last)
+    if last or not model.has_walls:  # within walls, it is the centre that other starts fall back on
+        with nullcontext() if last else suppress(ValueError):
+            priors = _priors_by_batch(density, initial(density, Seed(0)), data, last)
+    try:
+        priors = priors or _priors_by_batch(density, density.start, data, last)
+    except ValueError as error:
+        is_of_the_start = model.has_walls or str(error) == _NOT_FINITE
+        if last or not (may_search and is_of_the_start and density.names(_is_by_hand)):
+            raise
+        priors = _priors_at_another_start(density, data, error)
     if not all(agree(priors[0], prior) for prior in priors):  # as later rows may reveal
         raise ValueError(f"{_NOT_A_SUM} {_MAKE_IT_A_SUM}")
+
+
+def _is_by_hand(site: Site) -> bool:
+    return site.is_latent and not (site.is_weight or site.is_builtin)
+
+
+def _priors_at_another_start(density: Density, data: Data, error: ValueError) -> list[torch.Tensor]:
+    def is_possible(theta: torch.Tensor) -> bool:
+        with suppress(*FAILURES):
+            return bool(_priors_by_batch(density, theta, data, None))
+        return False
+
+    may_search = isinstance(data, Table) and density.names(may_move)  # a loader is slow to reread
+    if not may_search or (theta := search(density, is_possible)) is None:
+        raise ValueError(f"{error} {_STATE_A_START}") from None
+    density.model.begin_at(density.split(theta))
+    return _priors_by_batch(density, theta, data, None)
 
 
 def _priors_by_batch(
@@ -165,9 +203,6 @@ def _priors_by_batch(
                 known.add(batch.y, replay.observation.weight)
             priors.append(density.log_prior(theta, replay))
             if not (density.log_likelihood(replay, batch) + priors[-1]).isfinite():
-                raise ValueError(
-                    "The model's log density is not finite at its starting point. Standardise x "
-                    "and y, and check the initial weights and any factors."
-                )
+                raise ValueError(_NOT_FINITE)
     known.check()
     return priors

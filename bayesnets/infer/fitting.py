@@ -21,6 +21,7 @@ from bayesnets.infer.admission import (
 from bayesnets.infer.centring import fine_tunes, with_centres
 from bayesnets.infer.choice import Choice
 from bayesnets.infer.empirical_bayes import with_points_held
+from bayesnets.infer.feasible import advice_on_walls
 from bayesnets.infer.gradients import check_gradients
 from bayesnets.infer.identity import identity_of
 from bayesnets.infer.last_layer import LastLayer
@@ -211,7 +212,7 @@ def fit(
         last = LastLayer.if_useful(bound, method, start, data)
         if bound.has_rows:  # a general model was run as it was bound
             for each in (data, *([held_out.rows] if held_out else [])):
-                run_every_row(bound, each, last)
+                run_every_row(bound, each, last, may_search=each is data)
         size = min(32, bound.rows_per_pass()) if bound.shortcuts.minibatches else len(data)
         few = next(data.sweep(size))
         check_logits(bound, few.x, few.y)
@@ -229,6 +230,8 @@ def fit(
             # The shortcuts were tried at points that were chosen blindly. These are what matter.
             if not bound.holds_at(draws := _some_draws(bound, result), *rows):
                 bound = bind(problem.function, also_at=draws).holding(bound.held_statistics)
+                if problem.model.has_walls:
+                    bound.begin_at({name: site.start for name, site in problem.model.sites.items()})
                 check_model(bound, method, data)
                 result = _solve(replace(problem, model=bound), method)
     info = result.info | problem.settled
@@ -258,7 +261,7 @@ def _solve(problem: Problem, method: Method) -> FitResult:
             problem = with_points_held(problem, method)
             return examined(problem, method, method(problem), whole)
         except DivergenceError as error:
-            error.args = (f"{error}{advice_on_precision(problem)}",)
+            error.args = (f"{error}{advice_on_walls(model)}{advice_on_precision(problem)}",)
             raise
 
 

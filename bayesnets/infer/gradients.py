@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from bayesnets.infer.feasible import drawn_in
 from bayesnets.infer.method import Method
 from bayesnets.infer.start import initial, jittered
 from bayesnets.model.bound import BoundModel
@@ -126,7 +127,9 @@ class _Probe:
     def __init__(self, model: BoundModel, sites: list[Site], rows: Batch) -> None:
         self._model, self._rows, self._sites = model, rows, {site.name: site for site in sites}
         self._layout = density = Density(model)
-        self._origin = density.split(jittered(density, initial(density, Seed(0)), Seed(1)))
+        near = jittered(density, initial(density, Seed(0)), Seed(1))
+        near = drawn_in(density, Table(rows), near) if model.has_walls else near
+        self._origin = density.split(near)
         self._values: Point = {}  # of the latent sites at the origin
 
     def unexplained(self) -> Iterator[tuple[str, bool]]:

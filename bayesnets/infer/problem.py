@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
+from bayesnets.infer.feasible import drawn_in
 from bayesnets.infer.start import Start
 from bayesnets.infer.stopping import Validation
 from bayesnets.model.bound import BoundModel
 from bayesnets.model.density import Density
 from bayesnets.model.inputs import Batch, row_size
 from bayesnets.posterior.checks.report import Finding
-from bayesnets.runtime.data import Data, Stream
+from bayesnets.runtime.data import Data, Stream, Table
 from bayesnets.runtime.runner import Runner
 from bayesnets.runtime.seeds import Seed
 
@@ -125,4 +126,8 @@ class Problem:
     def starts(self, count: int) -> list[Tensor]:
         """Return where each member or chain begins."""
         rows = self.some_rows if self.start.is_warm else None
-        return self.start.vectors(self.density, rows, self.seed / "start", count)
+        starts = self.start.vectors(self.density, rows, self.seed / "start", count)
+        if not self.model.has_walls:
+            return starts
+        data = self.data if isinstance(self.data, Table) else Table(self.some_rows)
+        return [drawn_in(self.density, data, start) for start in starts]

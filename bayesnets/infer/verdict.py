@@ -17,6 +17,7 @@ from bayesnets.infer.copies import (
     places_of,
     sample_by_weight,
 )
+from bayesnets.infer.feasible import advice_on_walls
 from bayesnets.infer.method import Method
 from bayesnets.infer.overfitting import check_overfitting
 from bayesnets.infer.precision import advice_on_precision, check_rare_events
@@ -73,7 +74,7 @@ def examined(problem: Problem, method: Method, result: FitResult, whole: Problem
     if result.draws.count == 1:  # a point claims no share of the mass
         findings = [finding for finding in findings if finding.check != OTHER_MODES]
     if first := next((finding.problem for finding in findings if finding.problem), ""):
-        advised = first + advice_on_precision(problem)
+        advised = first + advice_on_walls(problem.model) + advice_on_precision(problem)
         findings = [f._replace(problem=advised) if f.problem == first else f for f in findings]
     findings += check_rare_events(whole, result)
     if problem.model.has_rows:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -28,6 +29,7 @@ from bayesnets.model.soft_labels import SoftCategorical
 from bayesnets.model.structure import Structure
 from bayesnets.model.targets import TargetFormat, format_of, targets_for
 from bayesnets.model.training import TrainingMode
+from bayesnets.model.walls import margin_of
 from bayesnets.process import seeded
 
 
@@ -75,6 +77,8 @@ class BoundModel:
         Names, among the constants, of the mean and variance of each unfrozen batch norm.
     held_statistics
         What ``holding`` has frozen them at.
+    has_walls
+        Whether some values of the sites make the data impossible.
     """
 
     has_rows = True
@@ -112,6 +116,11 @@ class BoundModel:
         held.constants, held.held_statistics = self.constants | dict(statistics), statistics
         held.running_statistics = []
         return held
+
+    def begin_at(self, starts: Point) -> None:
+        """Move the sites' starts to these unconstrained values, as the data rule out their own."""
+        self.sites.update({n: replace(self.sites[n], start=start) for n, start in starts.items()})
+        self.has_walls = True
 
     def convert(self, x: Any) -> Inputs:
         """Return a user's input as checked tensors."""
@@ -267,6 +276,10 @@ class BoundModel:
         first, rows = self._reading.discover(x, y, some)
         self._adopt(first, constants)
         self.observed = _observed_site(first, rows.y, self.target_format)
+        self._row_factors: Mapping[str, int] = {}
+        self.has_walls = self._walls_move(first, rows)
+        if not self.has_walls:  # or else another start may hold the targets
+            first.observations[self.observed].check_support()
         self.rows_checked, self.target = first.rows, rows.y[:0]
         few = self._find_structure(first, rows)
         near, *far = spread_points(self.sites, branches=bool(first.after_branch))
@@ -280,9 +293,24 @@ class BoundModel:
         self.is_direct = self._runs_directly(seen, few)
 
     @torch.no_grad()
+    def _walls_move(self, first: Discovery, rows: Batch) -> bool:
+        """Tell whether the ends of a likelihood's support lie elsewhere at another point."""
+        margins = {n: margin_of(o.distribution, o.value) for n, o in first.observations.items()}
+        if not (known := {name: m for name, m in margins.items() if m is not None}):
+            return False
+        sites = [site for site in first.sites.values() if site.role is not Role.SUMMED_OUT]
+        free = {site.name: site.start + 0.37 for site in sites}
+        discrete = {name: first.values[name] for name in first.sites.keys() - free.keys()}
+        try:
+            seen = self.run(discrete, rows.x, rows.y, free=free).observations
+        except FAILURES:  # the model is not defined here
+            return False
+        moved = {n: margin_of(o.distribution, o.value) for n, o in seen.items()}
+        return any((m := moved.get(n)) is not None and not agree(m, known[n]) for n in known)
+
+    @torch.no_grad()
     def _find_structure(self, first: Discovery, rows: Batch) -> Batch:
         """Run the model on another number of rows, and return the fewest that it accepts."""
-        self._row_factors: Mapping[str, int] = {}
         few, layers = rows.take(torch.arange(2 if first.rows == 3 else 3) % first.rows), Layers({})
         generators = generator_states(self.device)
         try:
@@ -362,5 +390,4 @@ def _observed_site(first: Discovery, y: Tensor, target_format: TargetFormat | No
         y = torch.where(observation.weight.flatten() != 0, y, seen)  # the rest have stand-ins
     if len(seen) != len(y) or not torch.allclose(seen, y, equal_nan=True):
         raise NotByRowsError(f"The site {name!r} observes something other than y.")
-    observation.check_support()
     return name

@@ -10,6 +10,7 @@ from torch.distributions import Categorical, Independent
 from bayesnets.model.layers import Unchecked
 from bayesnets.model.sites import acts_as, elementwise, shape_of
 from bayesnets.model.soft_labels import SoftCategorical
+from bayesnets.model.walls import log_prob_within
 
 
 class Observation(NamedTuple):
@@ -57,7 +58,7 @@ class Observation(NamedTuple):
     def by_row(self, axis: int = 0) -> Tensor:
         """Return each row's log-likelihood: the sum over the axes that follow the row ``axis``."""
         with Unchecked():
-            return self.summed(self.distribution.log_prob(self.value), axis)
+            return self.summed(log_prob_within(self.distribution, self.value), axis)
 
     def summed(self, terms: Tensor, axis: int = 0) -> Tensor:
         """Do the like for some other score of each element."""

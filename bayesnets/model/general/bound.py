@@ -77,6 +77,7 @@ class GeneralModel(BoundModel):
             is_repeatable = before == generator_states(self.device)
             width = max([1, *(size for size, _ in first.provenance.activations)])
             self.structure = Structure({}, set(), [], width, is_repeatable, first.provenance.calls)
+            self.has_walls = self._walls_move(first, self.batch())
             self.may_surprise = also_at is not None
             if also_at is not None:
                 self._cache_priors(also_at)
