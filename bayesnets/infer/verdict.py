@@ -74,7 +74,8 @@ def examined(problem: Problem, method: Method, result: FitResult, whole: Problem
     if result.draws.count == 1:  # a point claims no share of the mass
         findings = [finding for finding in findings if finding.check != OTHER_MODES]
     if first := next((finding.problem for finding in findings if finding.problem), ""):
-        advised = first + advice_on_walls(problem.model) + advice_on_precision(problem)
+        walls = advice_on_walls(problem.model) if result.stats else ""  # an optimiser would raise
+        advised = first + walls + advice_on_precision(problem)
         findings = [f._replace(problem=advised) if f.problem == first else f for f in findings]
     findings += check_rare_events(whole, result)
     if problem.model.has_rows:
