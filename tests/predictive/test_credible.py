@@ -31,6 +31,14 @@ def test_five_draws_give_students_prediction_interval():
     np.testing.assert_allclose(np.ravel(found), expected)
 
 
+@pytest.mark.parametrize(("draws", "level"), [(19, 0.9), (60, 0.9), (800, 0.99)])
+def test_a_skewed_posterior_misses_as_often_on_each_side(draws, level):
+    truth, *rates = np.random.default_rng(0).beta(4, 200, (draws + 1, 10_000))
+    lower, upper = Predictive.from_logits(special.logit(rates)[..., None]).mean_interval(level)
+    for is_missed in (truth < lower, upper < truth):
+        assert is_missed.mean() == pytest.approx((1 - level) / 2, rel=0.3)
+
+
 def test_many_draws_give_their_own_quantiles():
     means = np.exp(normal(100, 7))
     found = Predictive.from_gaussian(means, 1.0).mean_interval(0.9)
