@@ -108,3 +108,11 @@ def test_a_fixed_support_refuses_with_no_search():
         bn.fit(model_of(likelihood), torch.zeros(4), torch.full((4,), 4.0))
     assert "start" not in str(refusal.value)
     assert len(runs) < 30
+
+
+def test_predictions_give_no_density_below_a_shift():
+    model = model_of(lambda s: shifted(dist.Exponential(1.0), s))
+    pred = bn.Posterior.from_draws(model, {"s": torch.tensor([0.2, 0.6])}).predict(np.zeros(3))
+    y = np.array([0.1, 0.4, 2.0])
+    expected = stats.expon.pdf(y, np.array([[0.2], [0.6]])).mean(0)
+    np.testing.assert_allclose(np.exp(pred.log_prob(y)), expected, rtol=1e-5)

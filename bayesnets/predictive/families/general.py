@@ -17,6 +17,7 @@ from pyro.distributions import SineBivariateVonMises
 from scipy import special
 from torch.distributions import Distribution, VonMises, constraints
 
+from bayesnets.model.walls import margin_of
 from bayesnets.predictive.families.base import (
     Family,
     Parameters,
@@ -312,8 +313,11 @@ def _in_support(distribution: Distribution, value: torch.Tensor) -> torch.Tensor
     support = _support(distribution)
     if support is None:
         return torch.ones(distribution.batch_shape, dtype=torch.bool)
-    valid = support.check(value.expand(distribution.batch_shape + distribution.event_shape))
-    return valid.reshape(*distribution.batch_shape, -1).all(-1)
+    value = value.expand(distribution.batch_shape + distribution.event_shape)
+    tests = [support.check(value)]
+    if (margin := margin_of(distribution, value)) is not None:  # a shift hides its base's support
+        tests += list(margin >= 0)
+    return torch.cat([test.reshape(*distribution.batch_shape, -1) for test in tests], -1).all(-1)
 
 
 def _log_density(distribution: Distribution, value: torch.Tensor) -> torch.Tensor:
