@@ -13,6 +13,7 @@ from bayesnets.predictive.targets import targets_of
 
 PAIRWISE_DRAWS = 128  # beyond this, integrating is cheaper than visiting all pairs of draws
 TAIL = 1e-7  # the probability left out at each end of the integral
+_FARTHER = 1e-9  # a tail at which far less must be left out
 TOLERANCE = 1e-6  # for each panel's error estimate, relative to the row's score
 
 
@@ -118,7 +119,11 @@ def _by_integration(family: Family, p: Parameters, y: np.ndarray) -> np.ndarray:
             np.concatenate([first[rough], second[rough]]) for first, second in halves
         )
     # With tails as heavy as 1/√x the integral diverges, and what was left out is not small.
-    return np.where(TAIL**2 * (highest - lowest) > 1e-4 * total + 1e-12, np.nan, total)
+    left_out = TAIL**2 * (highest - lowest)
+    if (is_large := left_out > 1e-4 * total + 1e-12).any():  # or the score is all but zero
+        lowest, highest = family.quantile(p, np.array([_FARTHER, 1 - _FARTHER]))
+        is_large &= _FARTHER**2 * (highest - lowest) > 0.1 * left_out
+    return np.where(is_large, np.nan, total)
 
 
 def _rows(p: Parameters, rows: Any) -> Parameters:

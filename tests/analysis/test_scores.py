@@ -2,10 +2,12 @@ import numpy as np
 import pyro.distributions as dist
 import pytest
 import scoringrules as sr
+import torch
 from scipy import integrate, special, stats
 from sklearn import metrics
 
 from bayesnets import Predictive, analysis
+from bayesnets.model.mixtures import HurdleGammaMixture
 from tests.predictive.simulated import classified, normal, predictive_of
 
 
@@ -104,6 +106,16 @@ def test_crps_of_samples_and_of_tails_too_heavy_to_have_one():
     expected = sr.crps_ensemble(y, samples.T, estimator="nrg").mean()
     assert analysis.crps(Predictive.from_samples(samples), y) == pytest.approx(expected)
     assert np.isnan(analysis.crps(predictive_of(lambda a: dist.StudentT(0.5, a), [[0.0]]), [0]))
+
+
+def test_crps_of_an_amount_that_is_almost_surely_zero():
+    def amount(logit):
+        logits, ones = torch.stack([0 * logit, logit], -1), torch.ones(*logit.shape, 2)
+        return HurdleGammaMixture(logits=logits, loc=0 * ones, scale=1e3 * ones, concentration=ones)
+
+    chance = special.expit(-12.0)  # of an exponential amount, so that 1 - F is a multiple of it
+    found = analysis.crps(predictive_of(amount, [[-12.0]]), [0.0])
+    assert found == pytest.approx(chance**2 * 1e3 / 2, rel=1e-2)
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "counts", "samples"])
