@@ -31,9 +31,10 @@ _HINT = -0.07
 # The variance that a fit claims, over that error. The trial trains a mode, so it says less of a fit
 # that is no mode, or whose noise is set by the evidence.
 _SUSPECT_IN_A_MODE, _SUSPECT = 0.8, 0.2
-# Half of the rows are overfitted about twice as much as all. Fits with dropout, which the trial
-# lacks, and fits of counts were seen to cover well up to the second.
+# Half of the rows are overfitted about twice as much as all. Fits with strong dropout, which the
+# trial lacks, and fits of counts were seen to cover well up to the second.
 _MOST_RISE, _LENIENT = 0.2, 0.6
+_STRONG_DROPOUT = 0.099  # a tenth, however it was rounded
 
 
 def check_overfitting(problem: Problem, method: Method, seen: TrainingRows) -> list[Finding]:
@@ -56,7 +57,8 @@ def check_overfitting(problem: Problem, method: Method, seen: TrainingRows) -> l
         "ones: in a trial on half of them, the loss on the others rose as it trained. Pass "
         "validation rows, or state no prior or steps and use method='ensemble', which tunes one."
     )
-    is_lenient = seen.result.method == "dropout" or isinstance(seen.family, CountFamily)
+    rate = max(seen.result.info.get("rates", {}).values(), default=0)
+    is_lenient = rate >= _STRONG_DROPOUT or isinstance(seen.family, CountFamily)
     limit = _LENIENT if is_lenient else _MOST_RISE
     return [Finding.at_most("overfitting in a trial", rise, limit, trouble)]
 

@@ -36,7 +36,13 @@ from bayesnets.posterior.checks.memory import check_memories
 from bayesnets.posterior.checks.mixing import check_chains
 from bayesnets.posterior.checks.report import Finding, Report
 from bayesnets.posterior.checks.series import check_series
-from bayesnets.posterior.checks.training_rows import MOST_MEMORISED, ROWS, TrainingRows, is_table
+from bayesnets.posterior.checks.training_rows import (
+    MOST_MEMORISED,
+    ROWS,
+    TrainingRows,
+    is_table,
+    with_all_targets,
+)
 from bayesnets.posterior.checks.validation import check_validation
 from bayesnets.posterior.draws import FitResult
 from bayesnets.runtime.data import Data, Stream, Table
@@ -123,6 +129,9 @@ def _seen_of(problem: Problem, result: FitResult) -> tuple[TrainingRows, bool]:
             rows = next(data.shuffled(ROWS, seed))
             share = len(rows.y) / len(data)
         rows, counts = _one_at_each_place(rows)  # or a row left out would be predicted by its twin
+        is_whole = with_all_targets(rows)  # the simple model takes no gaps
+        rows, counts = rows.take(is_whole), counts[is_whole.cpu()]
+        share *= len(rows.y) / len(is_whole)
     if model.shortcuts.chunks:
         rows, counts = rows.take(rows.weight > 0), counts[rows.weight.cpu() > 0]
     return TrainingRows(model, result, rows, data, share, counts=counts), is_repeated

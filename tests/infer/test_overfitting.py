@@ -100,3 +100,23 @@ def test_counts_that_cover_are_allowed_a_larger_rise(method):
     posterior = fit(model, x[:1000], y[:1000], method=method, tune=False)
     assert posterior.check().table.value["overfitting in a trial"] > 0.2
     assert coverage(posterior, x, y) > 0.88
+
+
+def noisy_rows(targets):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2 * ROWS, 20))
+    y = np.sin(x[:, :targets]) + rng.normal(size=(len(x), targets))
+    return torch.tensor(x).float(), torch.tensor(y).float().squeeze()
+
+
+@pytest.mark.parametrize(("targets", "method"), [(2, "map"), (1, "dropout")])
+def test_neither_a_few_missing_targets_nor_a_slight_dropout_hides_it(targets, method):
+    x, y = noisy_rows(targets)
+    known = y[:ROWS].clone()
+    if targets > 1:
+        known[::50, 0] = torch.nan
+    net = seeded(bn.nn.MLP, 20, (48, 48), targets, dropout=0.01)
+    model = bn.BNN(net, bn.nn.Gaussian(), bn.nn.NormalPrior(1.0))
+    with pytest.warns(bn.errors.ConvergenceWarning, match="by heart"):
+        posterior = bn.fit(model, x[:ROWS], known, method=method, seed=0, progress=False)
+    assert coverage(posterior, x, y) < 0.8

@@ -42,6 +42,12 @@ def flat(values: np.ndarray) -> np.ndarray:
     return values.reshape(*values.shape[:2], -1)
 
 
+def with_all_targets(rows: Batch) -> Tensor:
+    """Mark the rows that lack no target, or every row if too few are such."""
+    is_whole = ~rows.y.reshape(len(rows.y), -1).isnan().any(1)
+    return is_whole if is_whole.sum() >= _ENOUGH_ROWS else torch.ones_like(is_whole)
+
+
 class TrainingRows:
     """Predictions for ``rows``, each made when it is first read.
 
@@ -71,6 +77,7 @@ class TrainingRows:
         if is_table(self.rows.x) or not is_free:
             return self
         rows = next(self.data.shuffled(ROWS, seed))
+        rows = rows.take(with_all_targets(rows))
         share = len(rows.y) / len(self.data)
         return TrainingRows(self.model, self.result, rows.take(rows.weight > 0), self.data, share)
 
