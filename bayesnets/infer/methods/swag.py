@@ -6,6 +6,7 @@ noise. Its iterates give a Gaussian, as ``iterates.py`` explains.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from bayesnets.infer.optimiser import (
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning import Tuning
 from bayesnets.infer.tuning.plane import INPUT_SPREAD
+from bayesnets.infer.tuning.width import Gaussians, as_wide_as
 from bayesnets.limits import check_fits
 from bayesnets.model.density import Density
 from bayesnets.options import check_count
@@ -39,7 +41,9 @@ from bayesnets.runtime.loop import Callback
 
 @dataclass(frozen=True, kw_only=True)
 class SWAG(Method):
-    """A Gaussian fitted to the optimiser's path. Its width follows ``lr`` and ``batch_size``.
+    """A Gaussian fitted to the optimiser's path.
+
+    Its width follows ``lr`` and ``batch_size``. In a tuned fit with no ``lr``, the folds set it.
 
     Parameters
     ----------
@@ -88,15 +92,12 @@ class SWAG(Method):
         starts = problem.starts(self.members)
         if problem.start.is_trained:
             starts = [fit_likelihood(problem, problem.density, start).thetas[0] for start in starts]
-        tuning = Tuning.of(problem, Objective.mode(density), Training.of(self, label="training"))
+        mode, run = Objective.mode(density), Training.of(self, label="training")
+        tuning = Tuning.of(problem, mode, run, is_matched=self.lr is None)
         trains = problem.start.is_fresh or self.steps is not None
         thetas, training = tuning.minimise(starts) if trains else Trained(torch.stack(starts), {})
 
-        # The prior that suits a small table holds the iterates too close at the usual step size.
-        # Adam wanders as far whatever the noise, which is too far where there is little.
-        factor = min(2, 12 * tuning.score.noise) if tuning.score else 1
-        factor *= math.sqrt(problem.settled.get(INPUT_SPREAD, 1))  # small weights take small steps
-        lr = self.lr or factor * default_lr(problem)
+        lr = self.lr or _lr_factor(tuning) * default_lr(problem)
         batch_size = problem.batch_size(self.batch_size)
 
         def loss(theta: Tensor, tick: Tick, member: Any) -> Tensor:
@@ -126,14 +127,29 @@ class SWAG(Method):
         runs, latent = [Moments(*memory) for memory in outcome.memories], density.latent_size
         if self.members == 1:  # point estimates take the average, and are stored once
             density = density.holding_points(runs[0].mean)
-        gaussians = [moments.gaussian(latent, density.size) for moments in runs]
+        gaussians: Gaussians = [moments.gaussian(latent, density.size) for moments in runs]
         if density.size == latent:
             check_approximation(problem, density, gaussians[0], history)
-        draws = self.members * math.ceil(self.draws / self.members)
-        return collect.from_gaussians(problem, density, gaussians, draws, history)
+        build = partial(collect.from_gaussians, problem, density, history=history)
+        if tuning.doubt is not None and self.lr is None:
+            gaussians = as_wide_as(tuning.doubt, gaussians, build, problem, density)
+        return build(gaussians, self.members * math.ceil(self.draws / self.members))
 
     def _add_iterate(self, moments: Moments | None, state: AdamState) -> Moments:
         return with_iterate(moments, state.theta, self.rank)
+
+
+def _lr_factor(tuning: Tuning) -> float:
+    """The prior that suits a small table holds the iterates too close at the usual step size.
+
+    But Adam wanders as far whatever the noise and the rows. Where it goes much further than the
+    posterior does, the iterates' mean is a poor network, which no later narrowing would mend.
+    """
+    if not (score := tuning.score):
+        return 1
+    plenty = 1 if tuning.doubt is None else max(1, len(score.counts) / 300)
+    spread = tuning.problem.settled.get(INPUT_SPREAD, 1)  # small weights take small steps
+    return min(2, 12 * score.noise / plenty) * math.sqrt(spread)
 
 
 @tunes.register

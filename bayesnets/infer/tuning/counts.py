@@ -27,6 +27,9 @@ class Rates(TemperedDiscrete):
 
     targets: Tensor
 
+    def doubt(self, averages: Averages) -> None:
+        """The likelihoods do not tell that of a rate."""
+
     def findings(self, averages: Averages) -> list[Finding]:
         """Compare with the true rates, which lose about half a nat to the counts themselves."""
         y = torch.where(self.counts != 0, self.targets, 0.0).to(averages.counts)
@@ -80,6 +83,9 @@ class MeanAndDispersion(Score):
     def error(self, averages: Averages) -> float:
         """Return the log-loss at the concentration that suits these means."""
         return float(_likeliest(averages, self.targets)[0].mean())
+
+    def doubt(self, averages: Averages) -> None:
+        """The statistic is no residual."""
 
     def learned_from(self, averages: Averages, covered: float) -> "MeanAndDispersion":
         """Keep the held-out means, moved towards the targets by what the draws will stand for."""

@@ -43,7 +43,7 @@ class Tuning:
     """How a method is to train. With no ``score``, that is as the model says.
 
     ``noise_share`` is the part of the folds' squared error that the noise accounts for, if known.
-    The final run raises the ``weight`` again by the factor ``rebound``.
+    The final run raises the ``weight`` again by the factor ``rebound``. ``doubt`` is the score's.
     """
 
     problem: Problem
@@ -53,6 +53,7 @@ class Tuning:
     weight: float = 1.0
     noise_share: float = 0.0
     rebound: float = 1.0
+    doubt: float | None = None
 
     @classmethod
     def of(
@@ -63,6 +64,7 @@ class Tuning:
         begin: Callable[[Tensor], Tensor] = torch.clone,
         lag: float = 0.0,
         covered: float = 0.3,
+        is_matched: bool = False,
     ) -> "Tuning":
         """Rehearse, if the table needs that and the user left the prior open.
 
@@ -75,6 +77,8 @@ class Tuning:
         covered
             The share of the held-out rows' epistemic error that the method's draws will show.
             It is taken as none if some layers have no prior, as those overfit the most.
+        is_matched
+            Whether they will be made as wide as the ``doubt``, and so show all, if that is known.
         """
         if not is_tunable(problem, training.steps, training.batch_size):
             return cls(problem, objective, training)
@@ -99,11 +103,12 @@ class Tuning:
         if not objective.noise or INPUT_SPREAD in problem.settled:
             averages = averages._replace(spread=torch.zeros_like(averages.spread))
         has_points = problem.density.names(lambda site: len(site.shape) > 1 and not site.is_latent)
-        covered = 0 if has_points else covered
+        doubt = None if has_points else score.doubt(averages)
+        covered = 0 if has_points else 1 if is_matched and doubt is not None else covered
         score = score.learned_from(averages, covered)
         share, rebound = score.noise_share(averages), score.rebound(weight)
         training = replace(training, arrival=ARRIVAL)
-        return cls(problem, objective, training, score, weight, share, rebound)
+        return cls(problem, objective, training, score, weight, share, rebound, doubt)
 
     @property
     def final_weight(self) -> float:

@@ -61,6 +61,11 @@ class Averages(NamedTuple):
         left = torch.maximum(error - shown, _LEAST_OF_ESTIMATE * noise)
         return (left / error).clamp(_LEAST_NOISE, 1)
 
+    @property
+    def doubt(self) -> float:
+        """The part of the squared residuals that is epistemic; see ``unshown``."""
+        return max(0.0, float(self.mean(self.held_out * (self.held_out - self.in_sample)).mean()))
+
     def share_of_error(self, level: Tensor) -> float:
         """Return how much of the held-out squared error a noise of this sd accounts for."""
         error = self.mean(self.held_out.square()).clamp(min=1e-30)
@@ -113,6 +118,10 @@ class Score(ABC):
         """Return the score for the final fit. ``Tuning.of`` explains ``covered``."""
         return self
 
+    def doubt(self, averages: Averages) -> float | None:
+        """Return the epistemic variance of a row's mean, or None if the folds do not tell it."""
+        return averages.doubt
+
     def noise_share(self, averages: Averages) -> float:
         """Return the share of the held-out squared error that is noise, or 0 if it is unknown."""
         return 0.0
@@ -162,6 +171,11 @@ class TemperedDiscrete(Tempered):
         """Return the averaged prediction's log-loss, on a log scale below one nat."""
         loss = float(averages.mean(-averages.held_out.clamp(1e-6, 1 - 1e-6).log()).mean())
         return math.log(loss) if loss < 1 else loss - 1
+
+    def doubt(self, averages: Averages) -> float | None:
+        """A label's residual is the probability of the other classes."""
+        held_out, in_sample = 1 - averages.held_out, 1 - averages.in_sample
+        return averages._replace(held_out=held_out, in_sample=in_sample).doubt
 
 
 class Anchored(TemperedDiscrete):

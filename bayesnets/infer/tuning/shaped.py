@@ -86,6 +86,9 @@ class RelativeNoise(_Shaped):
         """Return the residual."""
         return observation.value / observation.distribution.mean - 1
 
+    def doubt(self, averages: Averages) -> None:
+        """Shares of the mean do not tell it."""
+
     def by_row(self, observation: Observation, row: Tensor, weight: Tensor) -> Tensor:
         """Score the mean by a Gamma's quasi-likelihood, which suits any such noise."""
         noise, mean = observation.distribution, observation.distribution.mean

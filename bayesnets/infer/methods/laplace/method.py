@@ -21,6 +21,7 @@ from bayesnets.infer.optimiser import Objective, Trained, Training, fit_likeliho
 from bayesnets.infer.problem import Problem
 from bayesnets.infer.tuning import Tuning
 from bayesnets.infer.tuning.scope import is_settled_by_its_rows, is_tunable
+from bayesnets.infer.tuning.width import Gaussians, as_wide_as
 from bayesnets.model.density import Density
 from bayesnets.model.shortcuts import agree
 from bayesnets.model.sites import is_unconstrained
@@ -157,20 +158,24 @@ class Laplace(Method):
         left_out = {*plan.apart, *filter(problem.model.has_moving_support, density.sites)}
         expanded = [name for name in density.sites if name not in left_out]
 
-        def build(factors: Tensor, draws: int) -> FitResult:
-            gaussians = [evidence.gaussian(factors)]
+        def build(gaussians: Gaussians, draws: int) -> FitResult:
             result = collect.from_gaussians(problem, density, gaussians, draws, history)
             return replace(result, linearised_at={name: result.centre[name] for name in expanded})
 
-        if tunes_prior and isinstance(anatomy.fisher.family, ClassFamily):
-            factors = floored(problem, factors, build, self._share_to_keep(density, tuning))
+        has_classes = isinstance(anatomy.fisher.family, ClassFamily)
+        if tunes_prior and has_classes:
+            kept = self._share_to_keep(density, tuning)
+            factors = floored(problem, evidence, factors, build, kept)
         elif tunes_prior and tuning.noise_share:
             factors = within_held_out_error(evidence, factors, tuning.noise_share)
-        result = build(factors, self._draws(density))
+        gaussians: Gaussians = [evidence.gaussian(factors)]
+        if has_classes and tuning.doubt is not None and self.linearised:
+            gaussians = as_wide_as(tuning.doubt, gaussians, build, problem, density)
+        result = build(gaussians, self._draws(density))
         if not tunes_prior:  # or else the density is no longer the one that was approximated
-            check_approximation(problem, density, evidence.gaussian(factors), history)
+            check_approximation(problem, density, gaussians[0], history)
         if _is_hierarchical(density):
-            check_gaussian(problem, density, evidence.gaussian(factors))
+            check_gaussian(problem, density, gaussians[0])
         if not self.linearised or (anatomy.has_factors and _is_linear(problem, result)):
             result = replace(result, linearised_at={})
         info = {

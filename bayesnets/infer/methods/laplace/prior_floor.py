@@ -18,6 +18,7 @@ from torch import Tensor
 
 from bayesnets.infer.methods.laplace.evidence import Evidence
 from bayesnets.infer.problem import Problem
+from bayesnets.infer.tuning.width import Build
 from bayesnets.posterior.checks.report import Finding
 from bayesnets.posterior.draws import FitResult
 from bayesnets.posterior.prediction import Predictor
@@ -41,7 +42,7 @@ def within_held_out_error(evidence: Evidence, factors: Tensor, noise_share: floa
 
 
 def floored(
-    problem: Problem, factors: Tensor, build: Callable[[Tensor, int], FitResult], kept: float
+    problem: Problem, evidence: Evidence, factors: Tensor, build: Build, kept: float
 ) -> Tensor:
     """Raise the prior's precision until predictions on training rows resemble the network's.
 
@@ -49,7 +50,7 @@ def floored(
     """
     found, is_washed_out = factors.clone(), False
     for _ in range(_ROUNDS if kept else 0):
-        shrinkage = _shrinkage(problem, build(found, _DRAWS))
+        shrinkage = _shrinkage(problem, build([evidence.gaussian(found)], _DRAWS))
         is_washed_out |= shrinkage(0.5) ** -2 > 10
         if (share := shrinkage(kept)) == 1:
             break
