@@ -19,9 +19,9 @@ from torch import nn
 from bayesnets.estimators import recipe, storage
 from bayesnets.estimators.checks import check_network, check_options, read_weights
 from bayesnets.estimators.columns import Table
+from bayesnets.estimators.diagnosis import check_bias, check_kin, with_findings
 from bayesnets.estimators.embedding import EmbeddingNet
 from bayesnets.estimators.features import Categories, Features
-from bayesnets.estimators.kin import checked_for_kin
 from bayesnets.estimators.merging import as_observations
 from bayesnets.estimators.models import RelevanceNet
 from bayesnets.infer import Method, fit
@@ -36,6 +36,7 @@ from bayesnets.runtime.checkpoint import Checkpoint
 from bayesnets.runtime.seeds import Seed
 
 _CALIBRATION_SHARE, _MOST_CALIBRATION_ROWS = 0.2, 10_000
+_CHECKED_ROWS, _CHECKED_DRAWS = 2000, 20
 _NUMBERS_AT_ONCE = 2**22  # draws x rows x outputs, in one piece of a prediction
 
 
@@ -140,9 +141,15 @@ class BayesianEstimator(BaseEstimator, ABC):
         options: dict[str, Any] = {"x": x, "y": targets.values, "sample_weight": weights}
         options |= {"engine": self.engine, "progress": self.progress, "seed": fit_seed}
         options |= {"checkpoint": self.checkpoint, "checkpoint_interval": self.checkpoint_interval}
-        result = fit(model.to(self.device), method=method, **options).binding.result
+        posterior, found = fit(model.to(self.device), method=method, **options), []
         if self._is_flexible():
-            result = checked_for_kin(result, table.take(train), y[train], is_classifier(self))
+            found += check_kin(table.take(train), y[train], is_classifier(self))
+        if self.likelihood is None and not is_classifier(self):
+            rows = np.random.default_rng(int(seed / "rows")).permutation(len(x))[:_CHECKED_ROWS]
+            pred = posterior.predict(x[rows], draws=min(posterior.draws.count, _CHECKED_DRAWS))
+            values = targets.values[rows]
+            found += check_bias(values, pred.mean.reshape(values.shape), weight[train][rows])
+        result = with_findings(posterior.binding.result, found)
         # In double precision, a row's prediction does not depend on the rows beside it.
         self.posterior_ = Posterior(model.double(), result)
         self._name_columns()

@@ -10,6 +10,7 @@ import torch
 from sklearn.utils import check_array
 from torch import nn
 
+from bayesnets.estimators.models import TiedValues
 from bayesnets.options import check_positive
 
 
@@ -59,6 +60,8 @@ def check_network(network: nn.Module, features: list[str], outputs: int) -> None
 
 def count_outputs(likelihood: Callable, targets: int) -> int:
     """Return how many network outputs a likelihood turns into this many targets."""
+    if isinstance(likelihood, TiedValues):
+        return 2 + len(likelihood.values)
     for outputs in range(targets, 5 * targets, targets):
         try:
             distribution = likelihood(torch.zeros(3, outputs))

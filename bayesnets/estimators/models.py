@@ -12,7 +12,9 @@ from torch.distributions import Distribution
 from torch.nn.functional import softplus
 
 from bayesnets.infer.tuning.scope import adds_noise
+from bayesnets.model.mixtures import NormalMixture
 from bayesnets.nn.likelihoods import Likelihood, NegativeBinomial, by_target, positive_unknown
+from bayesnets.nn.mixtures import GaussianMixture
 from bayesnets.nn.priors import NormalPrior
 
 
@@ -107,6 +109,39 @@ class BentNegativeBinomial(NegativeBinomial):
         bend = math.log(self.linear_from)
         level = bend + softplus((level - bend).clamp(min=-60)).log()
         return super().__call__(torch.cat([level, spread], -1))
+
+
+@dataclass(frozen=True)
+class TiedValues(GaussianMixture):
+    """Targets of which many are equal, as are ratings, or marks with a ceiling.
+
+    A noise of one shape would put its peak on the commonest value, and drag the mean along. So each
+    tied value gets a component of its own, and a further output for its logit. The mixture of the
+    first two outputs is for any other targets.
+
+    Attributes
+    ----------
+    values, shares
+        The tied values, standardised, and the share of the rows that each has.
+    """
+
+    values: tuple[float, ...] = ()
+    shares: tuple[float, ...] = ()
+
+    def __call__(self, output: Tensor) -> NormalMixture:
+        """Return the distribution of one target."""
+        others, tied = output.split([2, len(self.values)], -1)
+        rest, values = super().__call__(others), output.new_tensor(self.values)
+        # The mean of the others also tilts the odds towards higher values, as is usual.
+        logits = (tied + others[..., :1] * values + output.new_tensor(self.shares).log())[
+            ..., None, :
+        ]
+        share_of_rest = math.log(1 - sum(self.shares))
+        return NormalMixture(
+            logits=torch.cat([logits, rest.logits.log_softmax(-1) + share_of_rest], -1),
+            loc=torch.cat([values.expand_as(logits), rest.loc], -1),
+            scale=torch.cat([torch.full_like(logits, self.least_scale), rest.scale], -1),
+        )
 
 
 def least_noise(y: Tensor) -> float:

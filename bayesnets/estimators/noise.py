@@ -18,7 +18,12 @@ from torch.distributions import biject_to
 from bayesnets import nn
 from bayesnets.estimators.checks import count_outputs
 from bayesnets.estimators.features import centre_and_spread, wild_rows
-from bayesnets.estimators.models import BentNegativeBinomial, FlooredStudentT, least_noise
+from bayesnets.estimators.models import (
+    BentNegativeBinomial,
+    FlooredStudentT,
+    TiedValues,
+    least_noise,
+)
 from bayesnets.predictive.families import describe
 from bayesnets.runtime.seeds import Seed
 
@@ -26,9 +31,11 @@ _FEWEST_ROWS, _MOST_ROWS = 50, 4000
 _FEWEST_AMOUNTS = 20  # distinct ones; fewer are ratings or the like
 _SMALL_COUNT = 20  # if nearly all are larger, their being whole hardly matters
 _LARGEST_COUNT = 100_000  # whose probability single precision can hold
+_FINEST = 3.5e-3  # deviations: the narrowest cell that is scored, which holds the least noise
+_MOST_TIES, _HEAVY_TIE, _LIGHT_TIE = 10, 0.05, 0.01  # values, and shares of the rows
 _LEAD = 2.0  # standard errors, by which another continuous likelihood must beat the Student-t
 # In nats a row. A sampler often errs far less than the forest, whose residuals then mislead.
-_LEAD_IF_SAMPLED = 0.05
+_CLEAR_LEAD = 0.05
 
 
 def units_of(likelihood: Callable, y: np.ndarray, weight: np.ndarray | None) -> tuple[float, float]:
@@ -45,30 +52,44 @@ def choose(
     x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, is_sampled: bool, seed: Seed
 ) -> Callable | None:
     """Return the best likelihood for a target of shape ``(rows,)``; None for the Student-t."""
-    candidates = _candidates(y)
+    candidates = _candidates(y, weight)
     if not candidates:
         return None
     rng = np.random.default_rng(int(seed))
     rows = rng.permutation(len(y))[:_MOST_ROWS]
-    step = max(np.diff(np.unique(y)).min(), 1e-4 * centre_and_spread(y, None)[1])
+    step = max(np.diff(np.unique(y)).min(), _FINEST * centre_and_spread(y, None)[1])
+    units = [units_of(likelihood, y, weight) for likelihood in candidates]
     x, y, weight = x[rows], y[rows], np.ones(len(rows)) if weight is None else weight[rows]
     if np.count_nonzero(y != np.median(y)) < _FEWEST_ROWS // 5:
         return None
     weight, basis = weight / weight.mean(), _basis(x, y, int(rng.integers(2**31)))
-    scores = [weight * _log_scores(likelihood, basis, y, weight, step) for likelihood in candidates]
+    scores = [
+        weight * _log_scores(likelihood, basis, (y - shift) / scale, weight, step / scale)
+        for likelihood, (shift, scale) in zip(candidates, units, strict=True)
+    ]
 
-    def is_ahead(number: int) -> bool:
-        gains = scores[number] - scores[0]
+    def is_ahead(number: int, rival: int = 0) -> bool:
+        gains, likelihood = scores[number] - scores[rival], candidates[number]
         margin = _LEAD * gains.std() / np.sqrt(len(gains))
-        if isinstance(candidates[number], nn.NegativeBinomial):  # counts, unless they say otherwise
+        if isinstance(likelihood, TiedValues):
+            gains -= len(likelihood.values) * basis.shape[1] / len(y)  # for their slopes (Akaike)
+            other = candidates[rival]
+            is_exact = isinstance(other, nn.NegativeBinomial) or getattr(other, "zeros", False)
+            return gains.mean() > (max(margin, _CLEAR_LEAD) if is_exact else -margin)
+        if isinstance(likelihood, nn.NegativeBinomial):  # counts, unless they say otherwise
             return gains.mean() > -margin
-        return gains.mean() > max(margin, _LEAD_IF_SAMPLED * is_sampled)
+        return gains.mean() > max(margin, _CLEAR_LEAD * is_sampled)
 
-    leaders = list(filter(is_ahead, range(1, len(candidates))))
-    return candidates[max(leaders, key=lambda number: scores[number].sum())] if leaders else None
+    last = len(candidates) - 1
+    has_ties = isinstance(candidates[last], TiedValues)
+    leaders = filter(is_ahead, range(1, len(candidates) - has_ties))
+    best = max(leaders, key=lambda number: scores[number].sum(), default=0)
+    if has_ties and is_ahead(last, best):
+        best = last
+    return candidates[best] if best else None
 
 
-def _candidates(y: np.ndarray) -> list[Callable]:
+def _candidates(y: np.ndarray, weight: np.ndarray | None) -> list[Callable]:
     """Return the Student-t, and the others that could have given these targets."""
     centre, spread = centre_and_spread(y, None)
     if len(y) < _FEWEST_ROWS or not spread or wild_rows(y).any():
@@ -83,7 +104,21 @@ def _candidates(y: np.ndarray) -> list[Callable]:
     are_counts = y.min() >= 0 and y.max() <= _LARGEST_COUNT and not (y % 1).any()
     if are_counts and np.quantile(y, 0.1) < _SMALL_COUNT:
         found.append(BentNegativeBinomial(linear_from=float(y.max())))
+    found += _ties(y, weight, floor)
     return found if len(found) > 1 else []
+
+
+def _ties(y: np.ndarray, weight: np.ndarray | None, floor: float) -> list[TiedValues]:
+    """Return the likelihood of the commonest values, if one is common enough to matter."""
+    values, counts = np.unique(y, return_counts=True)
+    shares = counts / (len(y) + 1)  # so that a value that was never seen stays possible
+    tied = np.sort(np.argsort(-counts, kind="stable")[:_MOST_TIES])
+    tied = tied[(shares[tied] >= _LIGHT_TIE) & (counts[tied] > 2)]
+    if not len(tied) or counts.max() < max(_HEAVY_TIE * len(y), _FEWEST_ROWS // 5):
+        return []
+    centre, spread = centre_and_spread(y, weight)
+    standardised = (values[tied] - centre) / (spread or 1.0)
+    return [TiedValues(floor, tuple(standardised.tolist()), tuple(shares[tied].tolist()))]
 
 
 def _basis(x: np.ndarray, y: np.ndarray, seed: int) -> torch.Tensor:
@@ -105,8 +140,6 @@ def _log_scores(
 
     Probabilities, unlike densities, compare across counts, amounts and a mass at zero.
     """
-    shift, scale = units_of(likelihood, y, weight)
-    y, step = (y - shift) / scale, step / scale
     with torch.enable_grad():
         distribution = _fitted(likelihood, basis, torch.tensor(y)[:, None], torch.tensor(weight))
     family, tensors = describe(distribution, len(y))

@@ -14,7 +14,7 @@ import xarray as xr
 
 from bayesnets import infer, nn
 from bayesnets.estimators.features import Features
-from bayesnets.estimators.models import BentNegativeBinomial, FlooredStudentT
+from bayesnets.estimators.models import BentNegativeBinomial, FlooredStudentT, TiedValues
 from bayesnets.infer.methods.folded import FoldedEnsemble
 from bayesnets.io import files
 from bayesnets.posterior import groups as posterior_groups
@@ -23,7 +23,7 @@ from bayesnets.posterior.posterior import Posterior
 _PUBLIC = [getattr(module, name) for module in (nn, infer) for name in module.__all__]
 _SETTINGS: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (*_PUBLIC, BentNegativeBinomial, FlooredStudentT, FoldedEnsemble)
+    for kind in (*_PUBLIC, BentNegativeBinomial, FlooredStudentT, TiedValues, FoldedEnsemble)
     if isinstance(kind, type) and is_dataclass(kind)
 }
 _MODEL_PARTS = ("network", "likelihood", "prior")
