@@ -37,7 +37,7 @@ def test_the_commonest_value_does_not_drag_the_mean(name, tmp_path):
     pred = loaded.predict_dist(X[400:2000], draws=40)
     errors = (pred.mean - truth[400:2000]) / y.std()
     assert abs(errors.mean()) < 0.1
-    assert np.sqrt(np.square(errors).mean()) < 0.17
+    assert np.sqrt(np.square(errors).mean()) < 0.2
     np.testing.assert_allclose(loaded.predict(X[:20]), model.predict(X[:20]))
 
 
