@@ -61,7 +61,7 @@ def check_bias(y: np.ndarray, predicted: np.ndarray, weight: np.ndarray) -> list
             f"On the training rows, the predictions of {name} are too "
             f"{'low' if bias > 0 else 'high'} by {abs(bias):.2g} of its standard deviation on "
             "average, as the shape of the noise does not suit it. For the mean, pass "
-            "likelihood=bn.nn.HeteroscedasticGaussian(). The noise is chosen only for 50 rows or "
+            "likelihood=bn.nn.Gaussian(). The noise is chosen only for 50 rows or "
             "more of one target, with method='auto'."
         )
         limit = max(_MOST_BIAS, _CHANCE * error)

@@ -9,12 +9,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 from bayesnets.infer.tuning.scope import adds_noise
 from bayesnets.model.mixtures import NormalMixture
 from bayesnets.nn.likelihoods import Likelihood, NegativeBinomial, by_target, positive_unknown
-from bayesnets.nn.mixtures import GaussianMixture
 from bayesnets.nn.priors import NormalPrior
 
 
@@ -112,35 +111,37 @@ class BentNegativeBinomial(NegativeBinomial):
 
 
 @dataclass(frozen=True)
-class TiedValues(GaussianMixture):
-    """Targets of which many are equal, as are ratings, or marks with a ceiling.
+class TiedValues(Likelihood):
+    """One target with many equal values, as are ratings, or marks with a ceiling.
 
     A noise of one shape would put its peak on the commonest value, and drag the mean along. So each
-    tied value gets a component of its own, and a further output for its logit. The mixture of the
-    first two outputs is for any other targets.
+    tied value gets a component of its own. The outputs are the mean and spread of a Gaussian for
+    any other values, which follows their mean whatever their shape, and then a logit for each tie.
 
     Attributes
     ----------
+    floor
+        The scale of a tied value's component, and the least of the other's.
     values, shares
         The tied values, standardised, and the share of the rows that each has.
     """
 
-    values: tuple[float, ...] = ()
-    shares: tuple[float, ...] = ()
+    floor: float
+    values: tuple[float, ...]
+    shares: tuple[float, ...]
 
     def __call__(self, output: Tensor) -> NormalMixture:
-        """Return the distribution of one target."""
-        others, tied = output.split([2, len(self.values)], -1)
-        rest, values = super().__call__(others), output.new_tensor(self.values)
-        # The mean of the others also tilts the odds towards higher values, as is usual.
-        logits = (tied + others[..., :1] * values + output.new_tensor(self.shares).log())[
-            ..., None, :
-        ]
-        share_of_rest = math.log(1 - sum(self.shares))
+        """Return the distribution of the target."""
+        mean, spread, tied = output[..., None, :].split([1, 1, len(self.values)], -1)
+        values = output.new_tensor(self.values)
+        usual = output.new_tensor([*self.shares, 1 - sum(self.shares)]).log()
+        # Where the mean is higher, so are the odds of high values. Few rows can then teach both.
+        logits = usual + pad(tied + mean * values, (0, 1))
+        scale = pad(softplus(spread - 0.5), (len(values), 0))
         return NormalMixture(
-            logits=torch.cat([logits, rest.logits.log_softmax(-1) + share_of_rest], -1),
-            loc=torch.cat([values.expand_as(logits), rest.loc], -1),
-            scale=torch.cat([torch.full_like(logits, self.least_scale), rest.scale], -1),
+            logits=logits,
+            loc=torch.cat([values.expand_as(tied), mean], -1),
+            scale=(scale.square() + self.floor**2).sqrt(),
         )
 
 

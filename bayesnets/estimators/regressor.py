@@ -19,7 +19,7 @@ from bayesnets.estimators.checks import count_outputs
 from bayesnets.estimators.columns import as_numbers, kind_of, target_columns
 from bayesnets.estimators.features import centre_and_spread, wild_rows
 from bayesnets.estimators.levels import MOST_SUMMARIES
-from bayesnets.estimators.models import FlooredStudentT, least_noise
+from bayesnets.estimators.models import FlooredStudentT, TiedValues, least_noise
 from bayesnets.nn.units import LOCATION_AND_SCALE, MIXTURES
 from bayesnets.posterior.serving import RescaledModule
 from bayesnets.predictive.predictive import Predictive
@@ -39,9 +39,10 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
         sees the encoded features. None suits the network to the method and the table's size.
     likelihood
         As for ``BNN``. None is Student-t noise with learned tails and an input-dependent scale,
-        unless ``"auto"`` finds that one target is better served as skewed, as an amount or as a
-        count. Targets are rescaled for the library's continuous likelihoods, and a fixed ``scale``
-        is in the targets' units. Counts, and likelihoods of your own, see them as they are.
+        unless ``"auto"`` finds that one target is better served as skewed or tied, as an amount or
+        as a count. Targets are rescaled for the library's continuous likelihoods, and a fixed
+        ``scale`` is in the targets' units. Counts, and likelihoods of your own, see them as they
+        are.
     prior
         As for ``BNN``.
     conformal
@@ -132,7 +133,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
         is_sampled = self.method_.name == "mclmc"
         if is_open and y.shape[1] == 1:
             likelihood = noise.choose(x, y[:, 0], weight, is_sampled, seed)
-        if isinstance(likelihood, MIXTURES):
+        if isinstance(likelihood, (*MIXTURES, TiedValues)):
             shift, scale = np.transpose([noise.units_of(likelihood, one, weight) for one in y.T])
             self._units, y = {"shift": shift.tolist(), "scale": scale.tolist()}, (y - shift) / scale
         elif likelihood is None or type(likelihood) in LOCATION_AND_SCALE:
