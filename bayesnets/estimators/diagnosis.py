@@ -60,9 +60,9 @@ def check_bias(y: np.ndarray, predicted: np.ndarray, weight: np.ndarray) -> list
         trouble = (
             f"On the training rows, the predictions of {name} are too "
             f"{'low' if bias > 0 else 'high'} by {abs(bias):.2g} of its standard deviation on "
-            "average, as the shape of the noise does not suit it. For the mean, pass "
-            "likelihood=bn.nn.Gaussian(). The noise is chosen only for 50 rows or "
-            "more of one target, with method='auto'."
+            "average. Unless the run was too short, the noise's shape does not suit it. For the "
+            "mean, pass likelihood=bn.nn.Gaussian(). The noise is chosen only for 50 rows or more "
+            "of one target, with method='auto'."
         )
         limit = max(_MOST_BIAS, _CHANCE * error)
         findings.append(Finding.at_most(f"bias of {name}", abs(bias), limit, trouble))
